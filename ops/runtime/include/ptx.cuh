@@ -1,0 +1,100 @@
+// All of the kernels' inline PTX. tests/emulator has the same functions for a host compiler.
+#pragma once
+
+#include <scalars.cuh>
+
+// The block's dynamic shared memory.
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+__device__ __forceinline__ u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Rounds two floats to nearest and packs them, `low` at the lower address.
+template <class T>
+__device__ __forceinline__ u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (same_type<T, f16>) asm("cvt.rn.f16x2.f32 %0,%1,%2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0,%1,%2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ float widen(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0,%1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+__device__ __forceinline__ float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+
+// sums (16x8) += a (16x16) * b (16x8)
+template <class T>
+__device__ __forceinline__ void mma_k16(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define MMA(type)                                                                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                          \
+      "{%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                                                    \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                            \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (same_type<T, f16>) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
+// sums (16x8) += a (16x8) * b (8x8)
+template <class T>
+__device__ __forceinline__ void mma_k8(float* sums, u32 a0, u32 a1, u32 b) {
+#define MMA(type)                                                                                             \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3},{%4,%5},{%6},{%0,%1,%2,%3};"  \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                            \
+      : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (same_type<T, f16>) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
+// Loads COUNT (2 or 4) 8x8 matrices of 16-bit elements. Lanes 8q to 8q + 7 each point at one row of matrix q.
+template <int COUNT, bool TRANSPOSE = false>
+__device__ __forceinline__ void load_matrices(u32* to, const void* row) {
+#define LOAD_2(transpose)                                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2" transpose ".shared.b16 {%0,%1},[%2];"                          \
+               : "=r"(to[0]), "=r"(to[1]) : "r"(shared_address(row)) : "memory")
+#define LOAD_4(transpose)                                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" transpose ".shared.b16 {%0,%1,%2,%3},[%4];"                    \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory")
+  if constexpr (COUNT == 2 && TRANSPOSE) LOAD_2(".trans");
+  else if constexpr (COUNT == 2) LOAD_2("");
+  else if constexpr (TRANSPOSE) LOAD_4(".trans");
+  else LOAD_4("");
+#undef LOAD_2
+#undef LOAD_4
+}
+
+// Starts copying BYTES (4, 8 or 16) into shared memory, or zeros unless `inside`.
+template <int BYTES>
+__device__ __forceinline__ void start_copy(void* target, const void* source, bool inside = true) {
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"(shared_address(target)), "l"(source),
+                 "r"(inside ? 16 : 0) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0],[%1],%2,%3;" ::"r"(shared_address(target)), "l"(source), "n"(BYTES),
+                 "r"(inside ? BYTES : 0) : "memory");
+  }
+}
+
+// Closes this thread's current group of copies.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING = 0>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+__device__ __forceinline__ float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+__device__ __forceinline__ u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+
+// Both return the old value.
+__device__ __forceinline__ float atomic_add(float* target, float value) { return atomicAdd(target, value); }
+__device__ __forceinline__ u32 atomic_add(u32* target, u32 value) { return atomicAdd(target, value); }

@@ -1,0 +1,43 @@
+"""What a launch plan is made from and what it says. Nothing here needs a GPU."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+
+
+class Card(NamedTuple):
+    """The properties of a GPU that plans depend on."""
+
+    architecture: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may ask for
+
+
+class Variant(NamedTuple):
+    """One compilation of a `.cu` file, whose `extern "C"` kernel has the file's name."""
+
+    source: Path
+    settings: tuple[tuple[str, int | str], ...]  # preprocessor definitions
+
+
+class Launch(NamedTuple):
+    """A kernel takes its tensors as pointers, then `sizes` as one struct of 32-bit integers."""
+
+    variant: Variant
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    sizes: tuple[int, ...]
+
+
+class Gpu(Protocol):
+    """Where launches run: a CUDA device, or the tests' emulator."""
+
+    card: Card
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> torch.Tensor:
+        """An uninitialised dense tensor, aligned to 16 bytes."""
+
+    def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
+        """Queues the kernel on the current stream. `None` is a null pointer."""
