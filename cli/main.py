@@ -1,0 +1,50 @@
+"""The `widekernel` command: hands the arguments to `cli/<subcommand>.py` and reports its errors."""
+
+import importlib
+import os
+import sys
+
+SUBCOMMANDS = {
+    "train": "train a model",
+    "eval": "score a checkpoint",
+    "bench": "time operators and models on each backend",
+    "info": "show versions, devices, compilers and the kernel cache",
+}
+
+# What bad input, a missing file or an unfit machine raises. Anything else is a bug and keeps its traceback.
+_USER_ERRORS = (ValueError, OSError, RuntimeError, FloatingPointError)
+
+
+def _usage() -> str:
+    rows = "\n".join(f"  {name:<7}{summary}" for name, summary in SUBCOMMANDS.items())
+    return f"usage: widekernel COMMAND [ARGUMENTS]\n\n{rows}\n\n`widekernel COMMAND --help` lists the arguments."
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run one subcommand and return its exit status. `WIDEKERNEL_TRACEBACK=1` shows where an error came from."""
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv:
+        print(_usage(), file=sys.stderr)
+        return 2
+    name, *arguments = argv
+    if name in ("-h", "--help"):
+        print(_usage())
+        return 0
+    if name not in SUBCOMMANDS:
+        print(f"error: unknown command {name!r}; choose from {', '.join(SUBCOMMANDS)}", file=sys.stderr)
+        return 2
+    try:
+        # Imported late, so that no subcommand waits for another one's libraries.
+        return importlib.import_module(f".{name}", __package__).main(arguments) or 0
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except _USER_ERRORS as error:
+        if os.environ.get("WIDEKERNEL_TRACEBACK") == "1":
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
