@@ -1,0 +1,61 @@
+// The keywords and functions that NVRTC knows without a header.
+#pragma once
+
+#include <runtime.h>
+
+#define __device__
+#define __host__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+namespace emulator {
+constexpr int thread_bound(int threads, int /* blocks */ = 1) { return threads; }
+}
+
+// Stands between `void` and the kernel's name: closes that declaration, exports the bound and opens another.
+#define __launch_bounds__(...)                                                                      \
+  emulator_unused();                                                                                \
+  extern "C" EMULATOR_PUBLIC const int emulator_thread_bound = emulator::thread_bound(__VA_ARGS__); \
+  extern "C" void
+
+#define threadIdx emulator::thread_index
+#define blockIdx emulator::block_index
+#define blockDim emulator::block_size
+#define gridDim emulator::grid_size
+
+inline void __syncthreads() { emulator::block_barrier(false); }
+inline int __syncthreads_or(int vote) { return emulator::block_barrier(vote) != 0; }
+inline int __syncthreads_and(int vote) { return emulator::block_barrier(!vote) == 0; }
+inline void __syncwarp() { emulator::warp_barrier(); }
+inline void __threadfence() {}  // one host thread sees its own writes in order
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; i++) result |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return ((unsigned long long)high << 32 | low) >> (shift & 31);
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+
+// Mixed signs compare as unsigned, and a NaN loses to a number, as in CUDA.
+template <class First, class Second>
+inline auto min(First a, Second b) -> decltype(a + b) { return a < b || b != b ? a : b; }
+template <class First, class Second>
+inline auto max(First a, Second b) -> decltype(a + b) { return a > b || b != b ? a : b; }
+
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
