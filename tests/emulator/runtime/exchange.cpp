@@ -18,7 +18,9 @@ Exchange exchanges[max_threads / 32];
 void publish(int warp, uint32_t lanes) {
   Exchange& slots = exchanges[warp];
   memcpy(slots.published, slots.handed_in, sizeof slots.published);
-  for (uint32_t gone = ~lanes; gone; gone &= gone - 1) memset(slots.published[__builtin_ctz(gone)], poison, exchange_bytes);
+  for (uint32_t gone = ~lanes; gone; gone &= gone - 1) {
+    memset(slots.published[__builtin_ctz(gone)], poison, exchange_bytes);
+  }
 }
 
 // A row covers 4 of the 32 banks. A matrix takes a cycle for each different row in its busiest four.
@@ -34,7 +36,7 @@ int extra_cycles(const uintptr_t* rows) {
 template <int count>
 void publish_rows(int warp, uint32_t lanes) {
   publish(warp, lanes);
-  for (int matrix = 0; matrix < count; matrix++) report.bank_conflicts += extra_cycles(exchanges[warp].addresses + 8 * matrix);
+  for (int i = 0; i < count; i++) report.bank_conflicts += extra_cycles(exchanges[warp].addresses + 8 * i);
 }
 
 }  // namespace

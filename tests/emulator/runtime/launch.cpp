@@ -15,6 +15,7 @@ namespace emulator {
 namespace {
 
 sigjmp_buf on_failure;
+bool signalled;
 
 void record_call_stack() {
   void* frames[64];
@@ -24,12 +25,14 @@ void record_call_stack() {
   size_t kept = 0;
   for (int i = 0; i < depth && kept < std::size(report.frames); i++) {
     if (!dladdr(frames[i], &place) || place.dli_fbase != kernel.dli_fbase) continue;
-    // One byte before a return address is the call.
-    report.frames[kept++] = uintptr_t(frames[i]) - uintptr_t(kernel.dli_fbase) - 1;
+    // A signal gives the instruction itself. One byte before a return address is the call.
+    const bool is_return_address = kept || !signalled;
+    report.frames[kept++] = uintptr_t(frames[i]) - uintptr_t(kernel.dli_fbase) - is_return_address;
   }
 }
 
 void on_signal(int number, siginfo_t* info, void*) {
+  signalled = true;
   if (number == SIGFPE) fail("integer division by zero");
   if (number == SIGILL) fail("trap");
   fail("out-of-bounds access at %s", describe_address(info->si_addr));
@@ -99,6 +102,7 @@ void fail(const char* format, ...) {
 extern "C" EMULATOR_PUBLIC void emulator_launch(const Request* wanted, Report* outcome) {
   request = *wanted;
   report = {};
+  signalled = false;
   const SignalTrap trap;
   if (!sigsetjmp(on_failure, 1)) run_grid();
   unmap_memory();

@@ -75,7 +75,8 @@ void* const* map_memory() {
   for (int i = 0; i < request.tensor_count; i++) {
     if (tensors[i].start) by_address.push_back(i);
   }
-  std::stable_sort(by_address.begin(), by_address.end(), [=](int a, int b) { return tensors[a].start < tensors[b].start; });
+  std::stable_sort(by_address.begin(), by_address.end(),
+                   [=](int a, int b) { return tensors[a].start < tensors[b].start; });
 
   // Tensors that overlap share one copy, so they still alias.
   pointers.assign(request.tensor_count, nullptr);
@@ -116,9 +117,9 @@ const char* describe_address(const void* address) {
   for (const Region& region : regions) {
     if (!contains(with_moat(region.pages), address, 1)) continue;
     const ptrdiff_t offset = static_cast<const char*>(address) - region.copy.start;
-    const size_t bytes = region.copy.bytes;
-    if (region.owner == shared_owner) snprintf(text, sizeof text, "byte %td of shared memory (%zu bytes)", offset, bytes);
-    else snprintf(text, sizeof text, "byte %td of tensor %d (%zu bytes)", offset, region.owner, bytes);
+    const size_t size = region.copy.bytes;
+    if (region.owner == shared_owner) snprintf(text, sizeof text, "byte %td of shared memory (%zu bytes)", offset, size);
+    else snprintf(text, sizeof text, "byte %td of tensor %d (%zu bytes)", offset, region.owner, size);
   }
   return text;
 }
