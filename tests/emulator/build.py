@@ -31,6 +31,7 @@ RUNTIME_FLAGS = [*COMMON_FLAGS, "-O2", "-Wno-psabi", f"-I{HERE / 'include'}"]
 KERNEL_FLAGS = [
     *COMMON_FLAGS,
     "-Og",  # compiling costs more than running
+    "-gdwarf-4",  # addr2line 2.40 names the wrong file with version 5
     "-g1",  # line numbers for failed checks
     "-fno-threadsafe-statics",
     "-Werror=return-type",
