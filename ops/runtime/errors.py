@@ -1,0 +1,5 @@
+"""The one exception of the kernel runtime."""
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be compiled, loaded or launched."""

@@ -1,0 +1,185 @@
+"""Loads and launches kernels through the CUDA driver, in PyTorch's context and on its current stream."""
+
+import functools
+import struct
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import nvrtc
+from .arguments import Arguments
+from .errors import KernelError
+from .plan import Card, Gpu, Launch, Variant
+
+OLDEST_ARCHITECTURE = 80
+_PREPARED_LAUNCHES = 4096
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def gpu_for(device: torch.device) -> Gpu:
+    """Raises KernelError if `obstacle` names one."""
+    if device.type != "cuda":
+        raise KernelError(obstacle(device))
+    return _gpu_at(_index(device))
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why CUDA kernels cannot run on `device`."""
+    if device.type != "cuda":
+        return f"{device} is not a CUDA device"
+    return _installation_obstacle() or _card_obstacle(_index(device))
+
+
+@dataclass
+class _Kernel:
+    function: Any
+    shared_limit: int = 0
+
+
+class CudaGpu:
+    """One card. `current_stream` gives the handle of the calling thread's stream for a device index."""
+
+    def __init__(self, index: int, driver: Any, current_stream: Callable[[int], int]) -> None:
+        self._index = index
+        self._device = torch.device("cuda", index)
+        self._driver = driver
+        self._current_stream = current_stream
+        self._call("cuInit", 0)
+        handle = self._call("cuDeviceGet", index)
+
+        def attribute(name: str) -> int:
+            which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return self._call("cuDeviceGetAttribute", which, handle)
+
+        self.card = Card(
+            architecture=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        self._context = self._call("cuDevicePrimaryCtxRetain", handle)
+        self._context_address = int(self._context)
+        # Kernels stay loaded for good: a captured graph may still refer to them.
+        self._kernels: dict[Variant, _Kernel] = {}
+        self._loading = threading.Lock()
+        self._prepared = functools.lru_cache(_PREPARED_LAUNCHES)(self._prepare)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> torch.Tensor:
+        layout = _CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
+        return torch.empty(shape, dtype=dtype, device=self._device, memory_format=layout)
+
+    def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
+        status, context = self._driver.cuCtxGetCurrent()
+        if int(status):
+            raise self._failure("cuCtxGetCurrent", status)
+        if int(context) == self._context_address:
+            self._launch_in_context(launch, tensors)
+            return
+        # Another device is current, or this thread has not used CUDA yet.
+        self._call("cuCtxPushCurrent", self._context)
+        try:
+            self._launch_in_context(launch, tensors)
+        finally:
+            self._call("cuCtxPopCurrent")
+
+    def _launch_in_context(self, launch: Launch, tensors: tuple[torch.Tensor | None, ...]) -> None:
+        configuration, arguments = self._prepared(launch, len(tensors))
+        stream = self._current_stream(self._index)
+        staged = arguments.stage([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+        (status,) = self._driver.cuLaunchKernel(*configuration, stream, staged, 0)
+        if int(status):
+            raise self._failure(f"launching {_describe(launch)}", status)
+
+    def _prepare(self, launch: Launch, tensor_count: int) -> tuple[tuple[Any, ...], Arguments]:
+        try:
+            arguments = Arguments(tensor_count, launch.sizes)
+        except struct.error as error:
+            raise KernelError(f"the sizes {launch.sizes} of {_describe(launch)} are not 32-bit integers") from error
+        if launch.shared_bytes > self.card.shared_bytes:
+            raise KernelError(f"cannot launch {_describe(launch)}: {self._device} has {self.card.shared_bytes}")
+        kernel = self._kernels.get(launch.variant) or self._load(launch.variant)
+        with self._loading:
+            # The limit only rises, because earlier launches of this kernel are not prepared again.
+            if launch.shared_bytes > kernel.shared_limit:
+                limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self._call("cuFuncSetAttribute", kernel.function, limit, launch.shared_bytes, on=_describe(launch))
+                kernel.shared_limit = launch.shared_bytes
+        return (kernel.function, *launch.grid, launch.threads, 1, 1, launch.shared_bytes), arguments
+
+    def _load(self, variant: Variant) -> _Kernel:
+        image = nvrtc.compile_cubin(variant, self.card.architecture)
+        with self._loading:
+            if variant not in self._kernels:
+                name = variant.source.stem
+                module = self._call("cuModuleLoadData", image, on=name)
+                self._kernels[variant] = _Kernel(self._call("cuModuleGetFunction", module, name.encode(), on=name))
+            return self._kernels[variant]
+
+    def _call(self, function: str, *arguments: Any, on: str = "") -> Any:
+        status, *values = getattr(self._driver, function)(*arguments)
+        if int(status):
+            raise self._failure(f"{function} for {on}" if on else function, status)
+        return values[0] if values else None
+
+    def _failure(self, action: str, status: Any) -> KernelError:
+        return KernelError(f"{action} failed on {self._device} with {status.name}")
+
+
+def _describe(launch: Launch) -> str:
+    return (
+        f"{launch.variant.source.stem} (grid {launch.grid}, {launch.threads} threads, "
+        f"{launch.shared_bytes} bytes of shared memory)"
+    )
+
+
+def _index(device: torch.device) -> int:
+    index = device.index
+    return torch.cuda.current_device() if index is None else index
+
+
+@functools.cache
+def _gpu_at(index: int) -> CudaGpu:
+    if reason := obstacle(torch.device("cuda", index)):
+        raise KernelError(reason)
+    from cuda.bindings import driver
+
+    torch.cuda.init()
+    return CudaGpu(index, driver, torch._C._cuda_getCurrentRawStream)
+
+
+@functools.cache
+def _installation_obstacle() -> str | None:
+    if torch.version.hip:
+        return "the kernels are written for NVIDIA GPUs, and this PyTorch is built for ROCm"
+    if not torch.cuda.is_available():
+        return "PyTorch finds no CUDA device"
+    try:
+        compiler_major, _ = nvrtc.version()
+    except KernelError as error:
+        return str(error)
+    try:
+        from cuda.bindings import driver
+
+        status, driver_version = driver.cuDriverGetVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        return f"cuda-bindings cannot load the CUDA driver ({error})"
+    if int(status):
+        return f"cuDriverGetVersion failed with {status.name}"
+    if driver_version // 1000 < compiler_major:
+        return (
+            f"the driver supports CUDA {driver_version // 1000} but NVRTC compiles for CUDA {compiler_major}; "
+            f"install cuda-bindings {driver_version // 1000}.x"
+        )
+    return None
+
+
+@functools.cache
+def _card_obstacle(index: int) -> str | None:
+    if index >= torch.cuda.device_count():
+        return f"there is no device cuda:{index}"
+    major, minor = torch.cuda.get_device_capability(index)
+    if 10 * major + minor < OLDEST_ARCHITECTURE:
+        return f"the kernels need Ampere (sm_{OLDEST_ARCHITECTURE}) or newer, and cuda:{index} is sm_{major}{minor}"
+    return None
