@@ -5,9 +5,15 @@ A second pool would compete with PyTorch's, whose threads spin for a while after
 
 import ctypes
 import functools
+import struct
 from pathlib import Path
 
 import torch
+
+
+def describe() -> bytes:
+    """The header's `Threads`, for a call from this thread."""
+    return struct.pack("Pq", openmp_entry() or 0, torch.get_num_threads())
 
 
 @functools.cache
