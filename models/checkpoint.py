@@ -1,0 +1,128 @@
+"""Reads weight files: the authors', timm's and ours. Defines the description that makes ours self-contained."""
+
+import argparse
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from timm.models import get_arch_name
+from torch import Tensor
+
+DESCRIPTION_KEY = "widekernel"
+# Raise it only when an older release would misread a new file. Every earlier version stays readable.
+FORMAT_VERSION = 1
+
+_WRAPPER_KEYS = ("state_dict_ema", "state_dict", "model")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a checkpoint says about its weights. Only JSON values, and no Python import paths, which could move."""
+
+    task: str
+    model_name: str
+    model_arguments: dict[str, Any]
+    class_names: list[str]
+    preprocessing: dict[str, Any]  # timm's input_size, mean, std, interpolation, crop_pct and crop_mode
+    data: dict[str, Any]  # name, root and batch_size of the data that scored it
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, entry: Any, path: Path) -> "Description":
+        """Unknown entries are ignored, so that a later release can add some without a new version."""
+        version = entry.get("format_version") if isinstance(entry, Mapping) else None
+        if not isinstance(version, int):
+            raise ValueError(f"checkpoint {path} is damaged: its description has no format_version")
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"checkpoint {path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+                "upgrade widekernel"
+            )
+        names = [field.name for field in fields(cls)]
+        if missing := [name for name in names if name not in entry]:
+            raise ValueError(f"checkpoint {path} is damaged: its description lacks {', '.join(missing)}")
+        return cls(**{name: entry[name] for name in names})
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The tensors of a weight file under the model's own keys, and its description if widekernel wrote it."""
+
+    path: Path
+    state_dict: dict[str, Tensor]
+    description: Description | None
+
+    def require_description(self) -> Description:
+        if self.description is None:
+            raise ValueError(
+                f"checkpoint {self.path} holds weights but does not say for which model, as those from a widekernel "
+                "run do; load it with create_model(NAME, checkpoint=FILE) or model.name=NAME model.checkpoint=FILE"
+            )
+        return self.description
+
+    def arguments_for(self, model_name: str) -> dict[str, Any]:
+        """The constructor arguments that the file records for this architecture, if any."""
+        if self.description and get_arch_name(self.description.model_name) == get_arch_name(model_name):
+            return self.description.model_arguments
+        return {}
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+    """Read a PyTorch or safetensors file onto the CPU. No code from the file runs."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"checkpoint {path} does not exist")
+    if path.is_dir():
+        raise IsADirectoryError(f"checkpoint {path} is a folder; name a file, such as checkpoints/best.ckpt in it")
+    try:
+        content = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _load_pickled(path)
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(
+            f"cannot read checkpoint {path} ({path.stat().st_size:,} bytes): it is truncated, is no weight file, "
+            "or needs code to run in order to load"
+        ) from error
+
+    if not isinstance(content, Mapping):
+        raise ValueError(f"checkpoint {path} holds no state dict; save model.state_dict(), not the model")
+    weights = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
+    state_dict = {_strip_prefixes(str(key)): value for key, value in weights.items() if isinstance(value, Tensor)}
+    if not state_dict:
+        raise ValueError(f"checkpoint {path} holds no weights; its entries are {list(content)[:10]}")
+    description = Description.from_dict(content[DESCRIPTION_KEY], path) if DESCRIPTION_KEY in content else None
+    return Checkpoint(path, state_dict, description)
+
+
+class _Ignored:
+    """Stands in for any class or function that a file names and `weights_only` does not know."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _load_pickled(path: Path) -> Any:
+    # Training scripts leave their arguments, NumPy scalars and the like beside the weights. None of it is needed.
+    stand_ins: list[Any] = [argparse.Namespace]
+    if zipfile.is_zipfile(path):  # PyTorch cannot list the names in its older format
+        stand_ins += [(_Ignored, name) for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)]
+    with torch.serialization.safe_globals(stand_ins):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _strip_prefixes(key: str) -> str:
+    """Undo DistributedDataParallel and torch.compile, in any order."""
+    while key.startswith(_WRAPPER_PREFIXES):
+        key = key.partition(".")[2]
+    return key
