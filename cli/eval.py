@@ -1,0 +1,14 @@
+"""`widekernel eval`: scores a checkpoint."""
+
+from ..training.config import EvalConfig
+from ..training.evaluate import evaluate
+from ..training.overrides import describe_settings
+
+
+def main(argv: list[str]) -> None:
+    if "-h" in argv or "--help" in argv:
+        print("usage: widekernel eval checkpoint=RUN/checkpoints/best.ckpt [KEY=VALUE ...]\n")
+        print("The data, its batch size and the preprocessing default to those that the checkpoint records.\n")
+        print(describe_settings("eval", EvalConfig))
+    else:
+        evaluate(argv)

@@ -1,0 +1,9 @@
+# All of Fashion-MNIST: 60,000 images to train on, and its 10,000 test images for validation.
+name: fashion_mnist
+root: null  # a folder with the four IDX files; null: download them
+batch_size: 64
+num_workers: 0
+image_size: 56  # null: the model's own
+crop_pct: 1.0  # the share of each side that evaluation keeps; null: the model's own
+min_crop_area: 0.85  # training crops keep between this share of the area and all of it
+flip_probability: 0.5

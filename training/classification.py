@@ -1,0 +1,43 @@
+"""The classification task: cross-entropy to train, top-1 accuracy to score."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics.classification import MulticlassStatScores
+
+from ..models import Description
+from .config import OptimizerConfig
+from .task import Batch, Task
+
+
+class Classification(Task):
+    name = "classification"
+    monitor = "top1"
+
+    def __init__(self, model: nn.Module, description: Description, recipe: OptimizerConfig | None = None) -> None:
+        super().__init__(model, description, recipe)
+        self.counts = MulticlassStatScores(len(description.class_names), average="micro")
+
+    def compute_loss(self, batch: Batch) -> Tensor:
+        assert self.recipe is not None
+        images, labels = batch
+        try:
+            logits = self.model(images)
+        except ValueError as error:
+            if len(images) == 1:  # BatchNorm on a 1x1 map
+                raise ValueError(f"data.batch_size=1 is too small for this model and image size: {error}") from error
+            raise
+        return F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
+
+    def validation_step(self, batch: Batch) -> None:
+        images, labels = batch
+        logits = self.model(images)
+        # An epoch's last update can ruin the weights without any training loss showing it.
+        if not logits.isfinite().all():
+            raise FloatingPointError("the model's outputs on the validation data hold NaN or Inf: it has diverged")
+        self.counts.update(logits.argmax(1), labels)
+
+    def on_validation_epoch_end(self) -> None:
+        correct, *_, samples = self.counts.compute().tolist()
+        self.counts.reset()
+        self.scores = {"top1": correct / samples, "samples": samples}
+        self.log("val/top1", self.scores["top1"], prog_bar=True)

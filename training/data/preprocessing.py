@@ -1,0 +1,55 @@
+"""How a picture becomes a model's input. The settings are timm's, and are saved in every checkpoint."""
+
+from statistics import fmean
+from typing import Any
+
+from PIL.Image import Image
+from timm.data import create_transform
+from torch import Tensor, nn
+
+from ..config import DataConfig
+
+_PILLOW_MODES = {1: "L", 3: "RGB"}
+
+
+def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | None) -> dict[str, Any]:
+    """The preprocessing of the model's weights, with the size and crop of `config` where it sets them."""
+    record: Any = model.pretrained_cfg
+    channels, height, width = record["input_size"]
+    channels = in_chans or channels
+    if channels not in _PILLOW_MODES:
+        raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) to train on pictures, got {channels}")
+
+    def per_channel(values: list[float]) -> list[float]:
+        return list(values) if len(values) == channels else [fmean(values)] * channels
+
+    return {
+        "input_size": [channels, config.image_size or height, config.image_size or width],
+        "mean": per_channel(record["mean"]),
+        "std": per_channel(record["std"]),
+        "interpolation": record["interpolation"],
+        "crop_pct": config.crop_pct or record["crop_pct"],
+        "crop_mode": record["crop_mode"],
+    }
+
+
+class Preprocess:
+    """Resizes and normalises a picture. Given a data config, it also crops and flips at random, for training."""
+
+    def __init__(self, preprocessing: dict[str, Any], augment: DataConfig | None = None) -> None:
+        self.mode = _PILLOW_MODES[preprocessing["input_size"][0]]
+        augmentation: dict[str, Any] = {}
+        if augment:
+            area = augment.min_crop_area
+            augmentation = {
+                "is_training": True,
+                "scale": (area, 1.0),
+                # Beyond these proportions a crop of that area does not fit a square picture.
+                "ratio": (max(area, 3 / 4), min(1 / area, 4 / 3)),
+                "hflip": augment.flip_probability,
+                "color_jitter": None,
+            }
+        self.transform = create_transform(**preprocessing, **augmentation)
+
+    def __call__(self, image: Image) -> Tensor:
+        return self.transform(image.convert(self.mode))

@@ -1,0 +1,45 @@
+"""Sends the package's messages to the terminal and to the run's log file, and keeps Lightning's advice out of both."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+# About choices made on purpose, or about Lightning's own use of PyTorch.
+_NEEDLESS_WARNINGS = (
+    ".*does not have many workers",
+    ".*is smaller than the logging interval",
+    ".*LeafSpec.* is deprecated",
+)
+
+
+@contextmanager
+def run_log() -> Iterator[Callable[[Path], None]]:
+    """Yield a function that names the log file. Earlier messages wait for it, since a refused run gets no folder."""
+    logger = logging.getLogger("widekernel")
+    held = MemoryHandler(capacity=1)  # keeps everything until it has a target, then passes each message on
+    terminal = logging.StreamHandler(sys.stdout)
+    terminal.setLevel(logging.INFO)
+
+    with ExitStack() as stack:
+
+        def log_to(path: Path) -> None:
+            file = logging.FileHandler(path, encoding="utf-8")
+            file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+            stack.callback(file.close)
+            held.setTarget(file)
+            held.flush()
+
+        for source, level in ((logger, logging.DEBUG), (logging.getLogger("lightning.pytorch"), logging.WARNING)):
+            stack.callback(source.setLevel, source.level)
+            source.setLevel(level)
+        for handler in (terminal, held):
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
+        stack.enter_context(warnings.catch_warnings())
+        for message in _NEEDLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        yield log_to
