@@ -1,8 +1,21 @@
 """Operators. Importing them compiles nothing and does not start CUDA."""
 
+from . import compat
 from .accelerate import accelerate
 from .backends import BACKENDS, record_backends, use_backend
-from .depthwise.functional import depthwise_conv2d
-from .depthwise.module import DepthwiseConv2d
+from .depthwise.functional import depthwise_conv2d, depthwise_conv3d
+from .depthwise.module import DepthwiseConv2d, DepthwiseConv3d
+from .runtime.errors import KernelError
 
-__all__ = ["BACKENDS", "DepthwiseConv2d", "accelerate", "depthwise_conv2d", "record_backends", "use_backend"]
+__all__ = [
+    "BACKENDS",
+    "DepthwiseConv2d",
+    "DepthwiseConv3d",
+    "KernelError",
+    "accelerate",
+    "compat",
+    "depthwise_conv2d",
+    "depthwise_conv3d",
+    "record_backends",
+    "use_backend",
+]

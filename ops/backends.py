@@ -1,44 +1,94 @@
-"""Which implementation runs an operator, and a record of those that did."""
+"""Which backend a call asks for, and a record of those that really ran."""
 
+import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from .recomputation import wrap_enclosing_checkpoints
 
 BACKENDS = ("auto", "custom", "cudnn", "torch")
 
-_chosen = "auto"
-_records: list[set[str]] = []
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = "auto"
 
 
-def resolve(backend: str | None) -> str:
-    if backend is None:
-        return _chosen
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
-    return backend
+class _Records:
+    """The sets of the open `record_backends` blocks of all threads."""
+
+    def __init__(self) -> None:
+        self.sets: tuple[set[str], ...] = ()  # replaced, never changed, so that readers need no lock
+        self.any_open = False  # compiled code guards on this flag, not on the sets' contents
+        self.lock = threading.Lock()
+
+
+_choice = _Choice()
+_records = _Records()
+
+
+def _checked(name: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be 'auto', 'custom', 'cudnn' or 'torch', got {name!r}")
+    return name
+
+
+def requested(backend: str | None) -> str:
+    """The backend that an operator's `backend` argument asks for."""
+    if backend is not None:
+        return _checked(backend)
+    hold_for_recomputation()
+    return _choice.name
+
+
+def hold_for_recomputation() -> None:
+    """Makes the checkpoints that are running their forward recompute under the present `use_backend`."""
+    if not torch.compiler.is_compiling():
+        wrap_enclosing_checkpoints(use_backend, _choice.name)
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Sets the backend of every call that names none."""
-    global _chosen
-    previous, _chosen = _chosen, resolve(name)
+    """Sets the backend of this thread's calls that name none. It also holds for their backward, wherever that runs."""
+    _checked(name)
+    # A block inside a checkpoint must not decide for the calls around it.
+    hold_for_recomputation()
+    previous = _choice.name
+    _choice.name = name
     try:
         yield
     finally:
-        _chosen = previous
+        _choice.name = previous
 
 
 @contextmanager
 def record_backends() -> Iterator[set[str]]:
-    """Yields a set that collects the backends that really run, on any thread."""
-    record: set[str] = set()
-    _records.append(record)
+    """Yields a set that collects "custom", "cudnn" and "torch" as they really run, on any thread."""
+    ran: set[str] = set()
+    with _records.lock:
+        _records.sets += (ran,)
+        _records.any_open = True
     try:
-        yield record
+        yield ran
     finally:
-        _records[:] = [other for other in _records if other is not record]
+        with _records.lock:
+            _records.sets = tuple(other for other in _records.sets if other is not ran)
+            _records.any_open = bool(_records.sets)
 
 
-def note_run(backend: str) -> None:
-    for record in _records:
-        record.add(backend)
+def is_recording() -> bool:
+    return _records.any_open
+
+
+def note_run(name: str) -> None:
+    for ran in _records.sets:
+        ran.add(name)
+
+
+@cache
+def notify_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)

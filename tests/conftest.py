@@ -15,3 +15,16 @@ def pytest_collection_modifyitems(items):
 def device(request):
     """Runs a test on the CPU, and again on a GPU under the marker `gpu`."""
     return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-variant",
+        action="store_true",
+        help="on a GPU, run each case in every dtype and layout, and more random cases; compiles for many minutes",
+    )
+
+
+@pytest.fixture
+def every_variant(request):
+    return request.config.getoption("--every-variant")

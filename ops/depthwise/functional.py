@@ -1,23 +1,118 @@
-"""Depthwise convolution as a function."""
+"""Depthwise convolution as functions, which take the eager way or the one that tracers can follow."""
+
+from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends
+from . import arguments, definition, eager, layout, operator
+from .arguments import PerAxis
 
 
 def depthwise_conv2d(
-    input: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
-    stride: int | tuple[int, ...] = 1,
-    padding: int | tuple[int, ...] | str = 0,
-    dilation: int | tuple[int, ...] = 1,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
     *,
     backend: str | None = None,
-) -> torch.Tensor:
-    """`F.conv2d` with one group per input channel."""
-    if backends.resolve(backend) in ("custom", "cudnn"):
-        raise RuntimeError("only the backends 'auto' and 'torch' exist so far")
-    backends.note_run("torch")
-    return F.conv2d(input, weight, bias, stride, padding, dilation, input.shape[-3])
+) -> Tensor:
+    """`F.conv2d` with one group per input channel, in the memory format of `input`.
+
+    `input` is (N, C, H, W) or (C, H, W), and `weight` is (C * multiplier, 1, kH, kW).
+    `backend=None` follows `use_backend`.
+    """
+    if not torch.compiler.is_compiling() and has_torch_function_variadic(input, weight, bias):
+        operands = (input, weight, bias)
+        return handle_torch_function(depthwise_conv2d, operands, *operands, stride, padding, dilation, backend=backend)
+    return _depthwise_conv(2, input, weight, bias, stride, padding, dilation, backends.requested(backend))
+
+
+def depthwise_conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`F.conv3d` with one group per input channel, in the memory format of `input`.
+
+    `input` is (N, C, T, H, W) or (C, T, H, W), and `weight` is (C * multiplier, 1, kT, kH, kW).
+    `backend=None` follows `use_backend`.
+    """
+    if not torch.compiler.is_compiling() and has_torch_function_variadic(input, weight, bias):
+        operands = (input, weight, bias)
+        return handle_torch_function(depthwise_conv3d, operands, *operands, stride, padding, dilation, backend=backend)
+    return _depthwise_conv(3, input, weight, bias, stride, padding, dilation, backends.requested(backend))
+
+
+def _depthwise_conv(
+    axes: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    backend: str,
+) -> Tensor:
+    if not isinstance(input, Tensor) or input.dim() != axes + 2:
+        arguments.check_types(input, weight, bias)
+        arguments.check_rank(input, axes)
+        return _depthwise_conv(axes, input.unsqueeze(0), weight, bias, stride, padding, dilation, backend).squeeze(0)
+    if (
+        not torch.compiler.is_compiling()
+        and eager.is_unwatched(input)
+        and eager.is_unwatched(weight)
+        and (bias is None or eager.is_unwatched(bias))
+        and (input.is_cuda or input.is_cpu)
+        and not torch._C._is_tracing()
+        and not _is_transformed()
+    ):
+        return eager.depthwise_conv(input, weight, bias, stride, padding, dilation, backend)
+    return _traceable(input, weight, bias, stride, padding, dilation, backend)
+
+
+def _is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active. Registered operators cannot serve those."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _traceable(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, backend: str
+) -> Tensor:
+    arguments.check_types(input, weight, bias)
+    options = arguments.check_options(input.dim() - 2, stride, padding, dilation)
+    if torch.jit.is_tracing():
+        # This tracer turns sizes into tensors, and what it saves should load without us.
+        return _by_definition(input, weight, bias, options, backend, "torch.jit.trace")
+    arguments.check_shapes(input.shape, weight.shape, None if bias is None else bias.shape)
+    if _is_transformed():
+        return _by_definition(input, weight, bias, options, backend, "torch.func or forward-mode differentiation")
+    # An exported graph holds only PyTorch's operators unless ours were asked for. So does a compiled one under
+    # `torch`, unless it has to report that it ran.
+    if (torch.compiler.is_exporting() and backend in ("auto", "torch")) or (
+        torch.compiler.is_compiling() and backend == "torch" and not backends.is_recording()
+    ):
+        return definition.depthwise_conv(input, weight, bias, *options)
+    return operator.forward(
+        input, weight, bias, *options, layout.is_channels_last(input.shape, input.stride()), backend
+    )
+
+
+def _by_definition(
+    input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple, backend: str, circumstance: str
+) -> Tensor:
+    if backend == "custom" or (backend == "cudnn" and input.is_cuda):
+        raise RuntimeError(f"backend {backend!r} cannot run under {circumstance}; use 'auto' or 'torch'")
+    if not torch.compiler.is_compiling():
+        backends.note_run("torch")
+    return definition.depthwise_conv(input, weight, bias, *options)

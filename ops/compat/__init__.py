@@ -1,0 +1,6 @@
+"""Our operators under the names and signatures of the research kernels that they replace."""
+
+from .depthwise_conv2d_implicit_gemm import DepthWiseConv2dImplicitGEMM
+from .depthwise_conv3d import DepthwiseConv3d, depthwise_conv3d
+
+__all__ = ["DepthWiseConv2dImplicitGEMM", "DepthwiseConv3d", "depthwise_conv3d"]

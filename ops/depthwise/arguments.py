@@ -1,0 +1,131 @@
+"""Checks a depthwise convolution's arguments and works out its geometry. Sizes may be symbolic."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .geometry import Geometry, Sizes
+
+PerAxis = int | Sequence[int]
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def check_types(input: Any, weight: Any, bias: Any) -> None:
+    for name, value in (("input", input), ("weight", weight), ("bias", bias)):
+        if value is None and name == "bias":
+            continue
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        if value.layout != torch.strided:
+            raise TypeError(f"{name} must be a strided tensor, got {value.layout}")
+
+
+def check_alike(first_name: str, first: Tensor, name: str, other: Tensor | None) -> None:
+    """All operands have one device and one floating-point dtype."""
+    if first.dtype not in DTYPES:
+        raise TypeError(f"{first_name} must be float32, float16, bfloat16 or float64, got {first.dtype}")
+    if other is None:
+        return
+    if other.device != first.device:
+        raise ValueError(f"{name} is on {other.device} but {first_name} is on {first.device}")
+    if other.dtype != first.dtype:
+        raise TypeError(f"{name} is {other.dtype} but {first_name} is {first.dtype}")
+
+
+def check_rank(input: Tensor, axes: int) -> None:
+    if input.dim() not in (axes + 1, axes + 2):
+        names = "H, W" if axes == 2 else "T, H, W"
+        raise ValueError(f"input must have shape (N, C, {names}) or (C, {names}), got {tuple(input.shape)}")
+
+
+def per_axis(name: str, value: Any, axes: int, least: int) -> Sizes:
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(values) == 1:
+        values = values * axes
+    if len(values) != axes:
+        raise ValueError(f"{name} must be one integer or {axes}, got {value!r}")
+    checked: list[Any] = []
+    for item in values:
+        if not isinstance(item, (int, torch.SymInt)):
+            if not isinstance(item, Integral):
+                raise TypeError(f"{name} must be one integer or {axes}, got {value!r}")
+            item = int(item)
+        if item < least:
+            raise ValueError(f"{name} must be at least {least}, got {value!r}")
+        checked.append(item)
+    return tuple(checked)
+
+
+def check_options(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Sizes, Sizes | None, Sizes]:
+    """Stride, padding and dilation per axis. Padding "same" becomes `None`: it depends on the kernel."""
+    stride = per_axis("stride", stride, axes, 1)
+    dilation = per_axis("dilation", dilation, axes, 1)
+    if not isinstance(padding, str):
+        return stride, per_axis("padding", padding, axes, 0), dilation
+    if padding == "valid":
+        return stride, (0,) * axes, dilation
+    if padding != "same":
+        raise ValueError(f"padding must be integers, 'same' or 'valid', got {padding!r}")
+    if stride != (1,) * axes:
+        raise ValueError(f"padding 'same' needs stride 1, got stride {stride}")
+    return stride, None, dilation
+
+
+def check_shapes(input_shape: Sizes, weight_shape: Sizes, bias_shape: Sizes | None) -> None:
+    if len(input_shape) not in (4, 5):
+        raise ValueError(f"input must have a batch, channels and 2 or 3 more axes, got shape {tuple(input_shape)}")
+    for length in input_shape[1:]:
+        if length == 0:
+            raise ValueError(f"input may be empty only in its batch, got shape {tuple(input_shape)}")
+    channels = input_shape[1]
+    if len(weight_shape) != len(input_shape) or weight_shape[1] != 1 or weight_shape[0] % channels != 0:
+        kernel = "kH, kW" if len(input_shape) == 4 else "kT, kH, kW"
+        raise ValueError(
+            f"weight must have shape (a multiple of input's {channels} channels, 1, {kernel}), "
+            f"got {tuple(weight_shape)}"
+        )
+    for length in weight_shape:
+        if length == 0:
+            raise ValueError(f"weight must not be empty, got shape {tuple(weight_shape)}")
+    if bias_shape is not None and (len(bias_shape) != 1 or bias_shape[0] != weight_shape[0]):
+        raise ValueError(f"bias must have shape ({weight_shape[0]},) to match weight, got {tuple(bias_shape)}")
+
+
+def output_size(size: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes | None, dilation: Sizes) -> Sizes:
+    if padding is None:
+        return tuple(size)
+    lengths = []
+    for axis in range(len(size)):
+        room = size[axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1
+        if room < 0:
+            raise ValueError(
+                f"weight's kernel {tuple(kernel)} with dilation {dilation} is larger than "
+                f"input's size {tuple(size)} with padding {padding}"
+            )
+        lengths.append(room // stride[axis] + 1)
+    return tuple(lengths)
+
+
+def checked_geometry(
+    input_shape: Sizes,
+    weight_shape: Sizes,
+    bias_shape: Sizes | None,
+    stride: PerAxis,
+    padding: PerAxis | str,
+    dilation: PerAxis,
+    channels_last: bool,
+) -> Geometry:
+    check_shapes(input_shape, weight_shape, bias_shape)
+    batch, channels = input_shape[:2]
+    size, kernel = tuple(input_shape[2:]), tuple(weight_shape[2:])
+    stride, before, dilation = check_options(len(size), stride, padding, dilation)
+    out_size = output_size(size, kernel, stride, before, dilation)
+    if before is None:
+        # As in PyTorch, an odd zero goes after the input.
+        before = tuple(step * (taps - 1) // 2 for step, taps in zip(dilation, kernel, strict=True))
+    multiplier = weight_shape[0] // channels
+    return Geometry(batch, channels, multiplier, size, out_size, kernel, stride, before, dilation, channels_last)

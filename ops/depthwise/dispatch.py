@@ -1,0 +1,101 @@
+"""Settles which backend runs a depthwise convolution, and runs its passes on tensors of any strides."""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..runtime.errors import KernelError
+from . import aten, cudnn, layout
+from .geometry import Geometry
+
+
+class Decision(NamedTuple):
+    backend: str  # "custom", "cudnn" or "torch"
+    reason: str
+    forced: bool = False  # whether it is `torch` only because something better cannot run
+
+
+@cache
+def _kernels(device_type: str) -> ModuleType:
+    # Imported late: a process without a GPU never loads what the CUDA kernels need.
+    return import_module(f".{device_type}", __package__)
+
+
+def _obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"there are no kernels for {device.type} devices"
+    try:
+        kernels = _kernels(device.type)
+    except ImportError as error:
+        return f"the {device.type} kernels cannot be imported: {error}"
+    return kernels.obstacle(geometry, dtype, device)
+
+
+def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Decision:
+    """What runs when `backend` is asked for. It depends on nothing that changes between forward and backward."""
+    if backend == "torch":
+        return Decision("torch", "it was asked for")
+    if backend == "cudnn":
+        absence = cudnn.absence(device)
+        return Decision("torch", absence, forced=True) if absence else Decision("cudnn", "it was asked for")
+    geometry = geometry._replace(batch=max(1, geometry.batch))
+    obstacle = _obstacle(geometry, dtype, device)
+    if backend == "custom":
+        if obstacle:
+            raise KernelError(f"backend 'custom' cannot run: {obstacle}")
+        return Decision("custom", "it was asked for")
+    if obstacle:
+        return Decision("torch", obstacle, forced=True)
+    if _kernels(device.type).preferred(geometry, dtype, device):
+        return Decision("custom", "our kernels can run, and the shape rule prefers them")
+    return Decision("torch", "the shape rule prefers PyTorch's kernels")
+
+
+class Convolution:
+    """One geometry, dtype and device on one backend. Made once and kept, so that a pass does little but launch."""
+
+    def __init__(self, geometry: Geometry, dtype: torch.dtype, device: torch.device, backend: str) -> None:
+        decision = decide(backend, geometry, dtype, device)
+        if decision.forced:
+            backends.notify_once(f"depthwise convolution runs on backend 'torch': {decision.reason}")
+        self.geometry = geometry
+        self.backend = decision.backend
+        self.passes = _kernels(device.type) if self.backend == "custom" else cudnn if self.backend == "cudnn" else aten
+        self.memory_format = layout.memory_format(len(geometry.input_shape), geometry.channels_last)
+        self.input_strides = layout.dense_strides(geometry.input_shape, geometry.channels_last)
+        self.output_strides = layout.dense_strides(geometry.output_shape, geometry.channels_last)
+        self.weight_strides = layout.dense_strides(geometry.weight_shape, False)
+
+    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not self.geometry.batch:
+            return input.new_empty_strided(self.geometry.output_shape, self.output_strides)
+        output = self.passes.forward(
+            layout.dense(input, self.memory_format),
+            weight.contiguous(),
+            None if bias is None else bias.contiguous(),
+            self.geometry,
+        )
+        backends.note_run(self.backend)
+        return layout.with_strides(output, self.output_strides, self.memory_format)
+
+    def input_gradient(self, grad_output: Tensor, weight: Tensor) -> Tensor:
+        if not self.geometry.batch:
+            return grad_output.new_empty_strided(self.geometry.input_shape, self.input_strides)
+        grad_output = layout.dense(grad_output, self.memory_format)
+        grad_input = self.passes.input_gradient(grad_output, weight.contiguous(), self.geometry)
+        backends.note_run(self.backend)
+        return layout.with_strides(grad_input, self.input_strides, self.memory_format)
+
+    def weight_gradient(self, input: Tensor, grad_output: Tensor) -> Tensor:
+        if not self.geometry.batch:
+            return input.new_zeros(self.geometry.weight_shape)
+        grad_weight = self.passes.weight_gradient(
+            layout.dense(input, self.memory_format), layout.dense(grad_output, self.memory_format), self.geometry
+        )
+        backends.note_run(self.backend)
+        return layout.with_strides(grad_weight, self.weight_strides, torch.contiguous_format)

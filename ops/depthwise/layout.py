@@ -1,0 +1,59 @@
+"""The two memory formats: telling which one a tensor is in, and putting tensors into one."""
+
+import torch
+from torch import Tensor
+
+from .geometry import Sizes
+
+_ALIGNMENT = 16
+
+
+def is_channels_last(shape: Sizes, strides: Sizes) -> bool:
+    """Whether channels are the innermost axis, gaps or not. With one channel or one pixel the formats are the same."""
+    if shape[1] == 1 or strides[1] == 0:
+        return False
+    innermost = False
+    for axis in range(2, len(shape)):
+        if shape[axis] != 1:
+            if strides[axis] <= strides[1]:
+                return False
+            innermost = True
+    return innermost
+
+
+def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
+    if not channels_last:
+        return torch.contiguous_format
+    return torch.channels_last if rank == 4 else torch.channels_last_3d
+
+
+def dense_strides(shape: Sizes, channels_last: bool) -> Sizes:
+    """The strides that `torch.empty` gives."""
+    inner_first = (1, *range(len(shape) - 1, 1, -1), 0) if channels_last else range(len(shape) - 1, -1, -1)
+    strides = [0] * len(shape)
+    step = 1
+    for axis in inner_first:
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
+
+
+def empty(like: Tensor, shape: Sizes, channels_last: bool = False) -> Tensor:
+    return torch.empty(
+        shape, dtype=like.dtype, device=like.device, memory_format=memory_format(len(shape), channels_last)
+    )
+
+
+def dense(tensor: Tensor, layout: torch.memory_format) -> Tensor:
+    """`tensor` without gaps in `layout` and aligned for vector loads, copied only if it is not."""
+    if tensor.is_contiguous(memory_format=layout) and not tensor.data_ptr() % _ALIGNMENT:
+        return tensor
+    return tensor.clone(memory_format=layout)
+
+
+def with_strides(result: Tensor, strides: Sizes, layout: torch.memory_format) -> Tensor:
+    """A backend's fresh `result` with exactly the strides that tracing predicts, also on axes of length 1."""
+    if result.stride() != strides:
+        result = result.contiguous(memory_format=layout).as_strided(result.shape, strides)
+    # Autograd forbids changing in place a view that was made inside an operator.
+    return result.detach() if result._is_view() else result
