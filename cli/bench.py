@@ -1,0 +1,237 @@
+"""`widekernel bench`: times operators or whole models on several backends, side by side."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import math
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from .. import ops
+from .benchmarks import operators, rows, table, timing
+from .benchmarks.cells import DTYPES, LAYOUTS, Cell
+from .benchmarks.environment import describe_environment
+from .benchmarks.record import write_record
+
+EXAMPLES = """examples:
+  widekernel bench                       the A rows on a GPU, the CPU rows without one
+  widekernel bench A1 B --dtypes bf16 --layouts contiguous --output record.json
+  widekernel bench sweep                 ordinary shapes, against plain PyTorch
+  widekernel bench --shape 8,96,56,56 --kernel 51x5
+  widekernel bench --models              RepLKNet-31B, training step and inference
+  widekernel bench --models convnext_tiny --modes training --layouts channels_last
+
+Targets in ms are for an H100 or H200; the others are speed-ups over `torch`.
+The exit status is 1 if anything fails or disagrees. A missed target leaves it 0."""
+
+# Seconds of timed runs for one measurement.
+GPU_OPERATOR_BUDGET, WALL_CLOCK_BUDGET = 0.05, 1.0
+
+
+class _Suite(NamedTuple):
+    jobs: list[tuple[str, Callable[[], Cell]]]  # each with its label in the table
+    columns: Sequence[table.Column]
+    method: dict[str, Any]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")  # without the screenful of usage
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    try:
+        options = parser.parse_args(argv)
+        try:
+            device = _device(options.device)
+            suite = _operator_suite(options, device) if options.models is None else _network_suite(options, device)
+        except ValueError as error:
+            parser.error(str(error))
+    except SystemExit as stop:
+        return int(stop.code or 0)
+
+    header = {
+        "command": shlex.join(["widekernel", "bench", *argv]),
+        **describe_environment(device, options.commit),
+        "method": {**suite.method, "cudnn_benchmark": options.cudnn_benchmark, "tf32": False},
+    }
+    with _pytorch_settings(device, options.cudnn_benchmark):
+        cells = _run(suite, header, options.output)
+    return int(any(measured.failure for cell in cells for measured in cell.measurements.values()))
+
+
+def _run(suite: _Suite, header: dict[str, Any], output: Path | None) -> list[Cell]:
+    cells: list[Cell] = []
+    if output:
+        write_record(output, header, cells)  # a bad path should fail before the work
+    printer = table.Table(suite.columns, [label for label, _ in suite.jobs])
+    print(f"{header['device']}, torch {header['versions']['torch']}, commit {header['commit'] or 'unknown'}")
+    print(printer.header(), flush=True)
+    for label, measure in suite.jobs:
+        cells.append(measure())
+        if output:
+            write_record(output, header, cells)  # so that an interrupted run keeps what it has
+        print(printer.lines(label, cells[-1]), flush=True)
+    print(table.summary(cells))
+    return cells
+
+
+def _operator_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
+    _reject(options, ("modes", "batch_size", "image_size"), "needs --models")
+    on_gpu = device.type == "cuda"
+    chosen = rows.select_rows(options.rows)
+    if options.shape:
+        chosen.append(_own_row(options, "bf16" if on_gpu else "fp32"))
+    else:
+        _reject(options, ("kernel", "stride"), "needs --shape")
+    budget = options.budget or (GPU_OPERATOR_BUDGET if on_gpu else WALL_CLOCK_BUDGET)
+
+    jobs: list[tuple[str, Callable[[], Cell]]] = []
+    for row in chosen or rows.GROUPS["A" if on_gpu else "CPU"]:
+        usual = ("auto", "custom", "torch") if row in rows.GROUPS["sweep"] else _usual_backends(device)
+        for dtype, layout in itertools.product(options.dtypes or row.dtypes, options.layouts or row.layouts):
+            arguments = (row, dtype, layout, options.backends or usual, device, budget)
+            jobs.append((row.name, functools.partial(operators.measure_operator, *arguments)))
+    clock = timing.DEVICE_METHOD if on_gpu else timing.WALL_METHOD
+    return _Suite(jobs, table.OPERATOR_COLUMNS, {"work": operators.METHOD, "clock": clock, "budget_seconds": budget})
+
+
+def _own_row(options: argparse.Namespace, dtype: str) -> rows.Row:
+    axes = len(options.shape) - 2
+    if axes not in (2, 3):
+        raise ValueError(f"--shape takes N,C,H,W or N,C,T,H,W, got {len(options.shape)} numbers")
+    if not options.kernel:
+        raise ValueError("--shape needs --kernel")
+
+    def per_axis(name: str, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        if len(sizes) not in (1, axes):
+            raise ValueError(f"--{name} takes 1 or {axes} numbers, got {len(sizes)}")
+        return sizes * (axes // len(sizes))
+
+    kernel, stride = per_axis("kernel", options.kernel), per_axis("stride", options.stride or (1,))
+    name = "{}-k{}-s{}".format(*("x".join(map(str, sizes)) for sizes in (options.shape, kernel, stride)))
+    return rows.Row(name, options.shape, kernel, stride, (dtype,))
+
+
+def _network_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
+    _reject(options, ("shape", "kernel", "stride"), "does not go with --models")
+    if options.rows:
+        raise ValueError(f"the row {options.rows[0]!r} does not go with --models")
+    # Imported late, because timm takes seconds and operators do not need it.
+    import timm
+
+    from .benchmarks import networks
+
+    on_gpu = device.type == "cuda"
+    names = options.models or ["replknet_31b" if on_gpu else "replknet_nano"]
+    for name in names:
+        if not timm.is_model(name):
+            raise ValueError(f"unknown model {name!r}")
+    budget = options.budget or WALL_CLOCK_BUDGET
+
+    jobs: list[tuple[str, Callable[[], Cell]]] = []
+    for settings in itertools.product(
+        names,
+        options.modes or ("training", "inference"),
+        [options.batch_size or (64 if on_gpu else 8)],
+        [options.image_size or 224],
+        options.dtypes or ["bf16" if on_gpu else "fp32"],
+        options.layouts or ["contiguous"],
+    ):
+        workload = networks.Workload(*settings)
+        arguments = (workload, options.backends or _usual_backends(device), device, budget)
+        jobs.append((f"{workload.model} {workload.mode}", functools.partial(networks.measure_network, *arguments)))
+    method = {"work": networks.METHOD, "clock": timing.WALL_METHOD, "budget_seconds": budget}
+    return _Suite(jobs, table.NETWORK_COLUMNS, method)
+
+
+def _usual_backends(device: torch.device) -> tuple[str, ...]:
+    return ("custom", "cudnn", "torch") if device.type == "cuda" else ("custom", "torch")
+
+
+def _reject(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if getattr(options, name):
+            raise ValueError(f"--{name.replace('_', '-')} {reason}")
+
+
+def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
+    if not match:
+        raise ValueError(f"--device takes cpu, cuda or cuda:N, got {name!r}")
+    if name == "cpu":
+        return torch.device("cpu")
+    index = int(match[1] or 0)
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"there is no device {name}")
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def _pytorch_settings(device: torch.device, cudnn_benchmark: bool) -> Iterator[None]:
+    cudnn = torch.backends.cudnn
+    previous = cudnn.benchmark, cudnn.allow_tf32
+    cudnn.benchmark, cudnn.allow_tf32 = cudnn_benchmark, False  # TF32 misses fp32's error bound
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32 = previous
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(_count(part.strip()) for part in re.split("[,x]", text))
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="widekernel bench",
+        description="Time operators or whole models on several backends, after checking that they agree.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--backends", nargs="+", choices=ops.BACKENDS, help="default: custom, torch, and cudnn on a GPU")
+    add("--dtypes", nargs="+", choices=DTYPES, help="default: a row's own, else bf16 on a GPU and fp32 on a CPU")
+    add("--layouts", nargs="+", choices=LAYOUTS, help="default: contiguous for models and CPU rows, else both")
+    add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
+    budgets = f"{GPU_OPERATOR_BUDGET:g} for operators on a GPU, else {WALL_CLOCK_BUDGET:g}"
+    repeats = f"{timing.MIN_REPEATS} to {timing.MAX_REPEATS} runs"
+    add("--budget", type=_seconds, metavar="SECONDS", help=f"per measurement, within {repeats}; default: {budgets}")
+    add("--cudnn-benchmark", action="store_true", help="let cuDNN search for algorithms, which can take minutes")
+    add("--output", type=Path, metavar="FILE", help="also write the results as JSON")
+    add("--commit", help="the commit to record, for a copy without its .git")
+
+    add = parser.add_argument_group("operators").add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"rows or groups of them: {rows.describe_groups()}")
+    add("--shape", type=_sizes, help="your own input, N,C,H,W or N,C,T,H,W")
+    add("--kernel", type=_sizes, help="its kernel, such as 31 or 51x5; the padding is half of it")
+    add("--stride", type=_sizes, help="its stride; default: 1")
+
+    add = parser.add_argument_group("whole models").add_argument
+    add("--models", nargs="*", metavar="NAME", help="ours or timm's; default: replknet_31b, on a CPU replknet_nano")
+    add("--modes", nargs="+", choices=("training", "inference"), help="default: both")
+    add("--batch-size", type=_count, help="default: 64, on a CPU 8")
+    add("--image-size", type=_count, help="default: 224")
+    return parser

@@ -1,0 +1,1 @@
+"""What `widekernel bench` measures, and how."""

@@ -1,0 +1,144 @@
+"""Checks and times a whole model's training step or inference."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from timm.utils import reparameterize_model
+from torch import nn
+from torch.optim.swa_utils import update_bn
+
+from ... import models, ops
+from . import timing
+from .agreement import relative_error
+from .cells import DTYPES, Cell, Measurement, Target, in_layout
+
+LOSS_BOUND = 0.02
+# A deep network magnifies rounding by an amount that only a run can tell, so plain PyTorch's error is the yardstick.
+LOGITS_FACTOR, LOGITS_FLOOR = 3, 1e-3
+CALIBRATION_IMAGES = 4
+
+METHOD = (
+    "Random weights and images. Training is forward and backward under autocast, without an optimizer. Inference is "
+    "under autocast, after the model's own merging of branches and folding of BatchNorm. The first step includes "
+    "compiling or loading kernels and, for the first backend, starting PyTorch's libraries. Against plain PyTorch in "
+    f"fp32, the loss must be within {LOSS_BOUND:.0%}, and the logits within {LOGITS_FLOOR:g} or {LOGITS_FACTOR} times "
+    "the error of plain PyTorch in the same dtype."
+)
+
+
+class Workload(NamedTuple):
+    model: str
+    mode: str  # "training" or "inference"
+    batch_size: int
+    image_size: int
+    dtype: str
+    layout: str
+
+    def targets(self, device: str) -> dict[str, Target]:
+        if device != "cuda" or self[:5] != ("replknet_31b", "training", 64, 224, "bf16"):
+            return {}
+        return dict.fromkeys(("custom", "auto"), Target(times_torch=1 / 3.5, no_more_memory=True))
+
+
+class _Outputs(NamedTuple):
+    logits: torch.Tensor
+    loss: torch.Tensor
+
+
+class _Network:
+    """One model and batch for all backends. With no optimizer, every step computes the same."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.device, self.dtype, self.training = device, workload.dtype, workload.mode == "training"
+        torch.manual_seed(0)
+        with device:
+            model = ops.accelerate(models.create_model(workload.model))
+        image_shape = (3, workload.image_size, workload.image_size)
+        if not self.training:
+            model = _for_inference(model, torch.randn(CALIBRATION_IMAGES, *image_shape, device=device))
+        self.model = model.to(device).train(self.training)
+        if workload.layout == "channels_last":
+            self.model.to(memory_format=torch.channels_last)
+        self.images = in_layout(torch.randn(workload.batch_size, *image_shape, device=device), workload.layout)
+        self.labels = torch.arange(workload.batch_size, device=device)
+
+    def _forward(self, dtype: str) -> _Outputs:
+        with torch.autocast(self.device.type, DTYPES[dtype] if dtype != "fp32" else None, enabled=dtype != "fp32"):
+            logits = self.model(self.images)
+        return _Outputs(logits, F.cross_entropy(logits.float(), self.labels % logits.shape[1]))
+
+    def step(self) -> _Outputs:
+        self.model.zero_grad()
+        with torch.set_grad_enabled(self.training):
+            logits, loss = self._forward(self.dtype)
+        if self.training:
+            loss.backward()
+        return _Outputs(logits.detach(), loss.detach())
+
+    def first_step(self, backend: str, measurement: Measurement) -> _Outputs:
+        outputs: list[_Outputs] = []
+        torch.manual_seed(1)  # the same dropout for every backend
+        with ops.use_backend(backend), ops.record_backends() as ran:
+            measurement.first_step_seconds = timing.wall_seconds(lambda: outputs.append(self.step()), self.device)
+        measurement.ran = sorted(ran)
+        return outputs[0]
+
+    def in_plain_pytorch(self, dtype: str) -> _Outputs:
+        torch.manual_seed(1)
+        with ops.use_backend("torch"), torch.no_grad():
+            return self._forward(dtype)
+
+    def time(self, backend: str, budget_seconds: float, measurement: Measurement) -> None:
+        with ops.use_backend(backend):
+            self.step()  # the allocator settles after another backend's steps
+            if self.device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats(self.device)
+            result = timing.wall_time(self.step, self.device, budget_seconds)
+        measurement.milliseconds["step"], measurement.repeats["step"] = result.milliseconds, result.repeats
+        if self.device.type == "cuda":
+            measurement.peak_bytes = torch.cuda.max_memory_allocated(self.device)
+
+
+def measure_network(workload: Workload, backends: Sequence[str], device: torch.device, budget_seconds: float) -> Cell:
+    measurements = {backend: Measurement() for backend in backends}
+    try:
+        _measure(_Network(workload, device), budget_seconds, measurements)
+    except Exception as error:  # whatever went wrong, the other cells are still wanted
+        for measurement in measurements.values():
+            if not measurement.failure:
+                measurement.fail(error)
+    settings = {name: value for name, value in workload._asdict().items() if name != "model"}
+    return Cell(workload.model, settings, measurements, workload.targets(device.type))
+
+
+def _measure(network: _Network, budget_seconds: float, measurements: dict[str, Measurement]) -> None:
+    # First steps come before the references, which would warm things up for them.
+    outputs = {}
+    for backend, measurement in measurements.items():
+        try:
+            outputs[backend] = network.first_step(backend, measurement)
+        except Exception as error:
+            measurement.fail(error)
+
+    reference = network.in_plain_pytorch("fp32")
+    yardstick = relative_error(network.in_plain_pytorch(network.dtype).logits, reference.logits)
+    bounds = {"logits": max(LOGITS_FLOOR, LOGITS_FACTOR * yardstick), "loss": LOSS_BOUND}
+    for backend, output in outputs.items():
+        measurement = measurements[backend]
+        for name, bound in bounds.items():
+            distance = measurement.errors[name] = relative_error(getattr(output, name), getattr(reference, name))
+            if not distance <= bound and not measurement.failure:
+                measurement.failure = f"disagrees with fp32: {name} off by {distance:.1e}, over {bound:.1e}"
+        try:
+            network.time(backend, budget_seconds, measurement)
+        except Exception as error:
+            measurement.fail(error)
+
+
+def _for_inference(model: nn.Module, images: torch.Tensor) -> nn.Module:
+    # With BatchNorm's initial statistics a deep network's activations overflow or vanish.
+    with ops.use_backend("torch"):
+        update_bn([images], model)
+    return ops.accelerate(reparameterize_model(model.eval(), inplace=True))
