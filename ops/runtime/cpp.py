@@ -5,7 +5,9 @@ import os
 import platform
 import shlex
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from . import cache, toolchain
 from .errors import KernelError
@@ -15,6 +17,9 @@ from .sources import with_headers
 INCLUDE = Path(__file__).parent / "host"
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fvisibility=hidden", "-fPIC", "-shared", "-pthread", "-I.")
 _BUILD_SECONDS = 600
+_LIBRARY = "library.so"
+
+Result = TypeVar("Result")
 
 
 def load_library(variant: Variant) -> ctypes.CDLL:
@@ -30,32 +35,47 @@ def load_library(variant: Variant) -> ctypes.CDLL:
 def _build(name: str, files: dict[str, bytes], command: list[str]) -> bytes:
     """Works on copies in a private folder: no other build interferes, and ninja meets no path it cannot spell."""
     ninja = toolchain.find_ninja()
-    line = shlex.join([*command, name, "-o", "library.so"]).replace("$", "$$")
-    recipe = os.fsencode(f"rule compile\n  command = {line}\nbuild library.so: compile\n")
+    line = shlex.join([*command, name, "-o", _LIBRARY]).replace("$", "$$")
+    recipe = os.fsencode(f"rule compile\n  command = {line}\nbuild {_LIBRARY}: compile\n")
+
+    def build(folder: Path) -> bytes:
+        for file, content in {**files, "build.ninja": recipe}.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(content)
+        toolchain.run([ninja], _BUILD_SECONDS, folder)
+        return (folder / _LIBRARY).read_bytes()
+
     try:
-        with _private_folder(None) as folder:
-            for file, content in {**files, "build.ninja": recipe}.items():
-                Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, file).write_bytes(content)
-            toolchain.run([ninja], _BUILD_SECONDS, folder)
-            return Path(folder, "library.so").read_bytes()
+        return _in_private_folder(build)
     except (KernelError, OSError) as error:
         raise KernelError(f"building {name} with {command[0]} failed: {error}") from error
 
 
 def _load(name: str, library: bytes) -> ctypes.CDLL:
     """Maps a private copy, which nothing that happens to the cache can damage."""
-    reasons = []
-    for parent in (None, cache.folder()):  # the temporary folder may be mounted `noexec`
+
+    def load(folder: Path) -> ctypes.CDLL:
+        (folder / _LIBRARY).write_bytes(library)
+        return ctypes.CDLL(str(folder / _LIBRARY))
+
+    try:
+        return _in_private_folder(load)
+    except OSError as error:
+        raise KernelError(f"cannot load the library built from {name}: {error}") from error
+
+
+def _in_private_folder(work: Callable[[Path], Result]) -> Result:
+    """The system's temporary folder may be read-only, full or mounted `noexec`. Then the cache's has to do."""
+
+    def attempt(parent: Path | None) -> Result:
+        with tempfile.TemporaryDirectory(prefix="widekernel-", dir=parent, ignore_cleanup_errors=True) as folder:
+            return work(Path(folder).absolute())
+
+    try:
+        return attempt(None)
+    except OSError as first:
         try:
-            with _private_folder(parent) as folder:
-                path = Path(folder, "library.so")
-                path.write_bytes(library)
-                return ctypes.CDLL(str(path.absolute()))
-        except OSError as error:
-            reasons.append(str(error))
-    raise KernelError(f"cannot load the library built from {name}: {'; '.join(reasons)}")
-
-
-def _private_folder(parent: Path | None) -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="widekernel-", dir=parent, ignore_cleanup_errors=True)
+            cache.folder().mkdir(parents=True, exist_ok=True)
+            return attempt(cache.folder())
+        except OSError as second:
+            raise OSError(f"{first}; {second}") from second

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from .errors import KernelError
@@ -50,7 +51,7 @@ def find_ninja() -> str:
     return os.path.abspath(path)
 
 
-def run(command: list[str], seconds: int, folder: str | None = None) -> str:
+def run(command: list[str], seconds: int, folder: Path | None = None) -> str:
     """What the command printed. A failure or a timeout is a KernelError that carries it."""
     try:
         result = subprocess.run(

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-
 from widekernel.ops.depthwise import cpu
 from widekernel.ops.depthwise.geometry import Geometry
 from widekernel.ops.runtime import cpp, threads
