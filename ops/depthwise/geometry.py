@@ -34,3 +34,16 @@ class Geometry(NamedTuple):
     @property
     def weight_shape(self) -> Sizes:
         return (self.channels * self.multiplier, 1, *self.kernel)
+
+    def as_volume(self) -> "Geometry":
+        """The same convolution with three axes."""
+        if len(self.size) == 3:
+            return self
+        return self._replace(
+            size=(1, *self.size),
+            out_size=(1, *self.out_size),
+            kernel=(1, *self.kernel),
+            stride=(1, *self.stride),
+            padding=(0, *self.padding),
+            dilation=(1, *self.dilation),
+        )

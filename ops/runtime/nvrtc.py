@@ -25,7 +25,7 @@ def compile_cubin(variant: Variant, architecture: int) -> bytes:
     files = with_headers(variant.source, folders)
     target = _target(architecture)
     definitions = [f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in variant.settings]
-    options = [f"-arch={target}", "-std=c++17", *definitions]
+    options = [f"-arch={target}", "-std=c++17", "-default-device", *definitions]
 
     def build() -> bytes:
         includes = [f"-I{folder}" for folder in folders]

@@ -41,3 +41,14 @@ class Gpu(Protocol):
 
     def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
         """Queues the kernel on the current stream. `None` is a null pointer."""
+
+
+def ceil_div(dividend: int, by: int) -> int:
+    return -(-dividend // by)
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The fields of a `Divisor` in arithmetic.cuh, as signed integers."""
+    shift = (value - 1).bit_length()
+    multiplier = (((1 << shift) - value) << 32) // value + 1
+    return value, multiplier - (multiplier >> 31 << 32), shift

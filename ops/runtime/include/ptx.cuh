@@ -70,6 +70,13 @@ __device__ __forceinline__ void load_matrices(u32* to, const void* row) {
 #undef LOAD_4
 }
 
+// A load that is never merged with another from the same address, so each gets a register of its own.
+__device__ __forceinline__ u32 load_shared(u32 address) {
+  u32 word;
+  asm volatile("ld.volatile.shared.u32 %0,[%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 // Starts copying BYTES (4, 8 or 16) into shared memory, or zeros unless `inside`.
 template <int BYTES>
 __device__ __forceinline__ void start_copy(void* target, const void* source, bool inside = true) {
@@ -92,6 +99,7 @@ __device__ __forceinline__ void await_copies() {
 }
 
 __device__ __forceinline__ float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+__device__ __forceinline__ f64 shuffle_xor(f64 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 __device__ __forceinline__ u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 

@@ -56,6 +56,8 @@ inline void load_matrices(u32* to, const void* row) {
   emulator::load_matrices(to, row, COUNT, TRANSPOSE);
 }
 
+inline u32 load_shared(u32 address) { return load<u32>(shared_memory() + address); }
+
 template <int BYTES>
 inline void start_copy(void* target, const void* source, bool inside = true) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
@@ -70,6 +72,7 @@ inline void await_copies() {
 }
 
 inline float shuffle_xor(float value, int mask) { return emulator::from_lane(value, threadIdx.x ^ mask); }
+inline f64 shuffle_xor(f64 value, int mask) { return emulator::from_lane(value, threadIdx.x ^ mask); }
 
 inline u32 shuffle(u32 value, int lane) { return emulator::from_lane(value, lane); }
 

@@ -1,0 +1,52 @@
+// Depthwise convolution on CUDA cores. Per axis:
+//
+//   y[n, c, o] = bias[c] + sum over taps t of  x[n, c / multiplier, o * stride + t * dilation - padding] * w[c, t]
+//
+// Runs (see runs.cuh) lie in y, and each kernel row reads one window of x.
+
+#include "runs.cuh"
+
+extern "C" __global__ void __launch_bounds__(256)
+direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, const Element* __restrict__ bias,
+               Element* __restrict__ y, const Shape shape) {
+  const Share share(shape, blockIdx.x);
+  const Weights weights(w, shape, share, 1);
+  int in_channel = share.channel, in_channels = shape.channels;
+  shape.multiplier.split(in_channel), shape.multiplier.split(in_channels);
+
+#pragma unroll 1
+  for (u32 index = share.first; index < share.end; index += share.step) {
+    const Run run(shape, index);
+    const Maps<const Element> maps(x, shape.source, in_channels, run.image, in_channel);
+    const int frame = run.frame * shape.frame_stride.value - shape.padding.frames;
+    const int row = run.row * shape.row_stride.value - shape.padding.height;
+    const int column = run.column * STRIDE - shape.padding.width;
+    const TapRange frames = VOLUME ? TapRange(frame, shape.dilation.frames, shape.kernel.frames, shape.source.frames) : TapRange(0, 1, 1, 1);
+    const TapRange rows(row, shape.dilation.height, shape.kernel.height, shape.source.height);
+    const int width = WHOLE_ROW ? TAPS : shape.kernel.width;
+
+    Real sums[RUN * LANES];
+#pragma unroll
+    for (int i = 0; i < RUN * LANES; i++) sums[i] = bias ? widen(bias[share.channel + i % LANES]) : 0;
+#pragma unroll 1
+    for (int q = frames.first; q < frames.end; q++) {
+#pragma unroll 1
+      for (int r = rows.first; r < rows.end; r++) {
+#pragma unroll 1
+        for (int s = 0; s < width; s += TAPS) {
+          const Window<(RUN - 1) * STRIDE + (TAPS - 1) * DILATION + 1> window(
+              maps, frame + q * shape.dilation.frames, row + r * shape.dilation.height, column + s * DILATION);
+#pragma unroll
+          for (int t = 0; t < TAPS; t++) {
+            if (s + t >= width) break;
+            Real tap[LANES];
+            weights.read(tap, (q * shape.kernel.height + r) * width + s + t);
+#pragma unroll
+            for (int i = 0; i < RUN * LANES; i++) sums[i] += window(i / LANES * STRIDE + t * DILATION, i % LANES) * tap[i % LANES];
+          }
+        }
+      }
+    }
+    store_run(y, sums, shape, run, share.channel);
+  }
+}

@@ -1,0 +1,165 @@
+// How the banded kernels cut up a convolution, and how a piece lies in shared memory.
+//
+// A block owns a few channels and walks over patches: boxes of images x frames x rows x columns.
+// One channel of a patch is a plane of 16-bit elements. A plane is an array of units, each ROWS rows
+// of one image, ordered by frame, then strip (run of ROWS rows), then image. One side of an MMA is
+// an item: 16 neighbouring units. So a large batch fills the MMA with images and a small one with
+// strips, and a unit's odd count of 16-byte pieces spreads either over all banks.
+//
+// fp32 is cut into three bf16 parts, a plane each, whose six largest products give fp32 accuracy.
+//
+// Compile-time settings:
+//   ELEMENT, CHANNELS_LAST
+//   VOLUME       whether there is more than one frame
+//   TILES        a patch's output columns, in eights
+//   LEFT, RIGHT  how many tiles the kernel reaches to either side
+//   HALO         whether a row spans several patches, which then hold their neighbours' edges too
+//   ROWS, MAX_THREADS
+#pragma once
+
+#include "extent.cuh"
+
+template <class T> struct OperandOf { using Type = T; };
+template <> struct OperandOf<f32> { using Type = bf16; };
+using Operand = OperandOf<Element>::Type;
+
+constexpr int PARTS = same_type<Element, f32> ? 3 : 1;
+constexpr int PRODUCTS = PARTS * (PARTS + 1) / 2;
+constexpr int BAND_TILES = LEFT + 1 + RIGHT;
+constexpr int HALO_LEFT = HALO ? LEFT : 0;
+constexpr int IN_TILES = HALO ? TILES + LEFT + RIGHT : TILES;
+
+// Which part of each operand a product takes. Tensor cores truncate their sums, so the small ones go first.
+__device__ __forceinline__ int first_part(int product) { return PARTS == 1 ? 0 : 0x001012 >> 4 * product & 3; }
+__device__ __forceinline__ int second_part(int product) { return PARTS == 1 ? 0 : 0x010210 >> 4 * product & 3; }
+
+template <int TILE_COUNT, class Cell>
+struct Layout {
+  static constexpr int COLUMNS = 8 * TILE_COUNT;
+  static constexpr int CELL_BYTES = sizeof(Cell);
+  static constexpr int ROW_BYTES = COLUMNS * CELL_BYTES;
+  static constexpr int UNIT_BYTES = ROWS * ROW_BYTES | 16;
+};
+using InLayout = Layout<IN_TILES, Operand>;
+
+// Shared memory opens with a unit of zeros, long enough to start in any bank. It stands in for padding.
+constexpr int ZERO_BYTES = (ROWS * InLayout::ROW_BYTES + 255) / 128 * 128;
+
+// A tensor's size, and how much of it a patch holds.
+struct Side {
+  Extent size;
+  Divisor frames, strips;
+  int plane_bytes;
+  int vector;  // elements per access to global memory
+};
+
+struct Patching {
+  int batch, channels;
+  Extent kernel, padding;
+  Side in, out;
+  Divisor images;
+  int block_channels;
+  Divisor channel_vectors;  // per block, when channels are last
+  Divisor frame_patches, row_patches, column_patches;
+  int patches;
+  int lookahead;  // 1 if the next patch loads into a second buffer during the products
+};
+
+struct Origin { int image, frame, row, column; };
+
+// The origins of a block's `turn`-th patch in the output and in the input, which leaves out padding rows and frames.
+struct Patch {
+  Origin out, in;
+
+  __device__ __forceinline__ Patch(const Patching& p, int turn) {
+    int rest = blockIdx.y + turn * gridDim.y;
+    out.column = HALO ? p.column_patches.split(rest) * 8 * TILES : 0;
+    out.row = p.row_patches.split(rest) * p.out.strips.value * ROWS;
+    out.frame = VOLUME ? p.frame_patches.split(rest) * p.out.frames.value : 0;
+    out.image = rest * p.images.value;
+    in = {out.image, VOLUME ? max(0, out.frame - p.padding.frames) : 0, max(0, out.row - p.padding.height),
+          out.column - 8 * HALO_LEFT};
+  }
+};
+
+__device__ __forceinline__ int block_turns(const Patching& p) { return (p.patches - blockIdx.y - 1) / gridDim.y + 1; }
+__device__ __forceinline__ int first_channel(const Patching& p) { return blockIdx.x * p.block_channels; }
+__device__ __forceinline__ int own_channels(const Patching& p) {
+  return min(p.block_channels, p.channels - first_channel(p));
+}
+__device__ __forceinline__ int out_units(const Patching& p) {
+  return p.out.frames.value * p.out.strips.value * p.images.value;
+}
+
+// The shuffle tells the compiler that all lanes agree, which moves a warp's bookkeeping to uniform registers.
+__device__ __forceinline__ int warp_index() { return shuffle(threadIdx.x / 32, 0); }
+
+__device__ __forceinline__ void clear_shared(int offset, int bytes) {
+  for (int at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x) store(shared_memory() + offset + at, Vector<u32, 4>{});
+}
+
+struct Unit {
+  int image, strip, frame;
+
+  // Past the end of the patch, repeats its last unit.
+  __device__ __forceinline__ Unit(const Patching& p, int index) {
+    int rest = min(index, out_units(p) - 1);
+    image = p.images.split(rest);
+    strip = VOLUME ? p.out.strips.split(rest) : rest;
+    frame = VOLUME ? rest : 0;
+  }
+};
+
+// The kernel frames and rows through which an item meets more than padding.
+struct Reach {
+  int first_frame = 0, end_frame = 1, first_row, end_row;
+
+  __device__ __forceinline__ Reach(const Patching& p, const Patch& patch, int item) {
+    const Unit first(p, 16 * item), last(p, 16 * item + 15);
+    const bool one_frame = first.frame == last.frame;
+    const int top = patch.out.row + (one_frame ? first.strip : 0) * ROWS;
+    const int bottom = min(p.out.size.height, patch.out.row + (one_frame ? last.strip + 1 : p.out.strips.value) * ROWS) - 1;
+    first_row = max(0, p.padding.height - bottom);
+    end_row = top > bottom ? 0 : min(p.kernel.height, p.in.size.height + p.padding.height - top);
+    if constexpr (VOLUME) {
+      first_frame = max(0, p.padding.frames - patch.out.frame - last.frame);
+      end_frame = min(p.kernel.frames, p.in.size.frames + p.padding.frames - patch.out.frame - first.frame);
+    }
+  }
+};
+
+// Reads the input rows that an item meets through one kernel frame, as MMA operands.
+struct RowReader {
+  int offset, strip, strips, strip_bytes, shift;
+
+  __device__ __forceinline__ RowReader(const Patching& p, const Patch& patch, const Unit& unit, int plane, int kernel_frame) {
+    const int frame = VOLUME ? patch.out.frame + unit.frame + kernel_frame - p.padding.frames - patch.in.frame : 0;
+    strips = !VOLUME || within(frame, p.in.frames.value) ? p.in.strips.value : 0;
+    strip = unit.strip;
+    strip_bytes = p.images.value * InLayout::UNIT_BYTES;
+    offset = plane + (frame * p.in.strips.value + strip) * strip_bytes + unit.image * InLayout::UNIT_BYTES;
+    offset += threadIdx.x & 16;
+    shift = patch.out.row - p.padding.height - patch.in.row;
+  }
+
+  // `row` is a row of the unit plus a kernel row. Registers 2t and 2t + 1 get tile t of units 0-7 and 8-15.
+  template <bool TRANSPOSE>
+  __device__ __forceinline__ void read(u32 (&to)[2 * IN_TILES], int row) const {
+    constexpr int BIAS = 1 << 16;  // strips; makes the division round down
+    const u32 biased = row + shift + BIAS * ROWS;
+    const int down = biased / ROWS - BIAS;
+    const int at = offset + down * strip_bytes + biased % ROWS * InLayout::ROW_BYTES;
+    const char* source = shared_memory() + (within(strip + down, strips) ? at : at & 0x70);
+#pragma unroll
+    for (int tile = 0; tile + 1 < IN_TILES; tile += 2) load_matrices<4, TRANSPOSE>(to + 2 * tile, source + 16 * tile);
+    if constexpr (IN_TILES % 2) load_matrices<2, TRANSPOSE>(to + 2 * IN_TILES - 2, source + 16 * (IN_TILES - 1));
+  }
+};
+
+// The part of `value` that an operand can hold. `value` keeps the rest.
+__device__ __forceinline__ u16 take_part(f32& value) {
+  const u32 bits = __float_as_uint(value) & 0xffff0000;  // rounding could overflow
+  value -= __uint_as_float(bits);
+  return bits >> 16;
+}
+__device__ __forceinline__ u16 take_part(Operand& value) { return value.bits; }

@@ -1,0 +1,215 @@
+// Moves patches between global memory, in either layout, and planes in shared memory (see patch.cuh).
+#pragma once
+
+#include "patch.cuh"
+
+constexpr int WIDEST_VECTOR = 16 / sizeof(Element);
+
+// The `index`-th run of STEP columns in a patch, counting along rows, then frames. `index` keeps what is left over.
+template <class L, int STEP>
+struct Place {
+  int frame, row, column;  // in the tensor
+  int cell;                // bytes into a plane, for the first image
+  bool row_inside;
+
+  __device__ __forceinline__ Place(const Patching& p, const Side& side, const Origin& origin, int& index) {
+    constexpr u32 PER_ROW = L::COLUMNS / STEP;
+    const u32 in_unit = u32(index) % (ROWS * PER_ROW);
+    index = u32(index) / (ROWS * PER_ROW);
+    const int strip = side.strips.split(index), patch_frame = VOLUME ? side.frames.split(index) : 0;
+    frame = origin.frame + patch_frame;
+    row = origin.row + strip * ROWS + in_unit / PER_ROW;
+    column = origin.column + in_unit % PER_ROW * STEP;
+    cell = (patch_frame * side.strips.value + strip) * p.images.value * L::UNIT_BYTES + in_unit * STEP * L::CELL_BYTES;
+    row_inside = row < side.size.height && (!VOLUME || frame < side.size.frames);
+  }
+
+  static __device__ __forceinline__ int count(const Side& side) {
+    return side.frames.value * side.strips.value * ROWS * (L::COLUMNS / STEP);
+  }
+
+  // Elements from the start of the tensor, where `map` counts whole maps.
+  __device__ __forceinline__ i64 pixel(const Extent& size, i64 map) const {
+    return ((VOLUME ? map * size.frames + frame : map) * size.height + row) * size.width + column;
+  }
+};
+
+template <int COUNT>
+__device__ __forceinline__ void store_parts(char* cell, int plane_bytes, Vector<Element, COUNT> values) {
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) {
+    Vector<u16, COUNT> operands;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) operands.at[i] = take_part(values.at[i]);
+    store(cell + part * plane_bytes, operands);
+  }
+}
+
+// Contiguous tensors: a thread takes one place through all images, so its index arithmetic is done once.
+// Calls visit(cell, element offset, elements between images, images that exist there).
+template <class L, int VECTOR, int PLANES, class Visit>
+__device__ __forceinline__ void visit_columns(const Patching& p, const Side& side, const Origin& origin, Visit visit) {
+  const i64 image_step = i64(p.channels) * side.size.frames * side.size.height * side.size.width;
+  const i64 first_map = i64(origin.image) * p.channels + first_channel(p);
+  const int images = min(p.images.value, p.batch - origin.image);
+  const int count = own_channels(p) * Place<L, VECTOR>::count(side);
+#pragma unroll 1
+  for (int index = threadIdx.x; index < count; index += blockDim.x) {
+    int channel = index;
+    const Place<L, VECTOR> place(p, side, origin, channel);
+    const bool inside = place.row_inside && within(place.column, side.size.width);
+    visit(channel * PLANES * side.plane_bytes + place.cell, place.pixel(side.size, first_map + channel), image_step,
+          inside ? images : 0);
+  }
+}
+
+template <class L, int VECTOR>
+__device__ __forceinline__ void stage_contiguous(char* planes, const Element* tensor, const Patching& p, const Side& side,
+                                                 const Origin& origin) {
+  using Values = Vector<Element, VECTOR>;
+  visit_columns<L, VECTOR, PARTS>(p, side, origin, [&](int cell, i64 at, i64 image_step, int images) {
+    const Element* source = tensor + at;
+    char* target = planes + cell;
+    if constexpr (PARTS == 1 && VECTOR > 1) {
+#pragma unroll 4
+      for (int image = 0; image < p.images.value; image++, source += image_step, target += L::UNIT_BYTES) {
+        start_copy<sizeof(Values)>(target, image < images ? source : tensor, image < images);
+      }
+    } else {
+      constexpr int IN_FLIGHT = VECTOR == 1 ? 16 : 16 / VECTOR;
+#pragma unroll 1
+      for (int first = 0; first < p.images.value; first += IN_FLIGHT, target += IN_FLIGHT * L::UNIT_BYTES) {
+        Values values[IN_FLIGHT] = {};
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++, source += image_step) {
+          if (first + i < images) values[i] = load<Values>(source);
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+          if (first + i < p.images.value) store_parts(target + i * L::UNIT_BYTES, side.plane_bytes, values[i]);
+        }
+      }
+    }
+  });
+}
+
+template <class L, int VECTOR>
+__device__ __forceinline__ void unstage_contiguous(Element* tensor, const char* planes, const Patching& p, const Side& side,
+                                                   const Origin& origin) {
+  visit_columns<L, VECTOR, 1>(p, side, origin, [&](int cell, i64 at, i64 image_step, int images) {
+    Element* target = tensor + at;
+#pragma unroll 4
+    for (int image = 0; image < images; image++, target += image_step) {
+      store(target, load<Bits<Element, VECTOR>>(planes + cell + image * L::UNIT_BYTES));
+    }
+  });
+}
+
+// Channels-last tensors: a thread takes VECTOR channels of two neighbouring pixels, and transposes them in registers.
+template <class L, int VECTOR, int PLANES>
+struct PixelPair {
+  int cell;
+  i64 at;
+  bool inside[2];
+
+  __device__ __forceinline__ PixelPair(const Patching& p, const Side& side, const Origin& origin, int index) {
+    const int channel = p.channel_vectors.split(index) * VECTOR;
+    const Place<L, 2> place(p, side, origin, index);
+    const int image = index;
+    cell = channel * PLANES * side.plane_bytes + place.cell + image * L::UNIT_BYTES;
+    at = place.pixel(side.size, origin.image + image) * p.channels + first_channel(p) + channel;
+    const bool exists = place.row_inside && image < min(p.images.value, p.batch - origin.image) && channel < own_channels(p);
+    inside[0] = exists && within(place.column, side.size.width);
+    inside[1] = exists && within(place.column + 1, side.size.width);
+  }
+
+  static __device__ __forceinline__ int count(const Patching& p, const Side& side) {
+    return p.images.value * Place<L, 2>::count(side) * p.channel_vectors.value;
+  }
+};
+
+template <class L, int VECTOR>
+__device__ __forceinline__ void stage_channels_last(char* planes, const Element* tensor, const Patching& p, const Side& side,
+                                                    const Origin& origin) {
+  using Pair = PixelPair<L, VECTOR, PARTS>;
+  using Pixel = Bits<Element, VECTOR>;
+  constexpr int IN_FLIGHT = 4;
+  const int count = Pair::count(p, side);
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += IN_FLIGHT * blockDim.x) {
+    Pixel pixels[IN_FLIGHT][2] = {};
+    int cells[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      const Pair pair(p, side, origin, first + i * blockDim.x);
+      cells[i] = pair.cell;
+      if (pair.inside[0]) pixels[i][0] = load<Pixel>(tensor + pair.at);
+      if (pair.inside[1]) pixels[i][1] = load<Pixel>(tensor + pair.at + p.channels);
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      if (first + i * blockDim.x >= count) break;
+#pragma unroll
+      for (int c = 0; c < VECTOR; c++) {
+        char* cell = planes + cells[i] + c * PARTS * side.plane_bytes;
+        if constexpr (PARTS > 1) store_parts<2>(cell, side.plane_bytes, {pixels[i][0].get(c), pixels[i][1].get(c)});
+        else store(cell, __byte_perm(pixels[i][0].words[c / 2], pixels[i][1].words[c / 2], c % 2 ? 0x7632 : 0x5410));
+      }
+    }
+  }
+}
+
+template <class L, int VECTOR>
+__device__ __forceinline__ void unstage_channels_last(Element* tensor, const char* planes, const Patching& p, const Side& side,
+                                                      const Origin& origin) {
+  using Pair = PixelPair<L, VECTOR, 1>;
+  const int count = Pair::count(p, side);
+#pragma unroll 2
+  for (int index = threadIdx.x; index < count; index += blockDim.x) {
+    const Pair pair(p, side, origin, index);
+    if (!pair.inside[0]) continue;
+    Bits<Element, 2> columns[VECTOR];
+#pragma unroll
+    for (int c = 0; c < VECTOR; c++) columns[c] = load<Bits<Element, 2>>(planes + pair.cell + c * side.plane_bytes);
+#pragma unroll
+    for (int which = 0; which < 2; which++) {
+      Bits<Element, VECTOR> pixel;
+      if constexpr (sizeof(Element) == 2 && VECTOR > 1) {
+#pragma unroll
+        for (int c = 0; c < VECTOR; c += 2) {
+          pixel.words[c / 2] = __byte_perm(columns[c].words[0], columns[c + 1].words[0], which ? 0x7632 : 0x5410);
+        }
+      } else {
+#pragma unroll
+        for (int c = 0; c < VECTOR; c++) pixel.set(c, columns[c].get(which));
+      }
+      if (pair.inside[which]) store(tensor + pair.at + which * p.channels, pixel);
+    }
+  }
+}
+
+// Starts filling `planes` with a patch of `tensor`, and with zeros past its edges.
+template <class L>
+__device__ __forceinline__ void stage(char* planes, const Element* tensor, const Patching& p, const Side& side,
+                                      const Origin& origin) {
+  with_vector<WIDEST_VECTOR>(side.vector, [&](auto vector) {
+    if constexpr (CHANNELS_LAST) stage_channels_last<L, decltype(vector)::VALUE>(planes, tensor, p, side, origin);
+    else stage_contiguous<L, decltype(vector)::VALUE>(planes, tensor, p, side, origin);
+  });
+}
+
+template <class L>
+__device__ __forceinline__ void unstage(Element* tensor, const char* planes, const Patching& p, const Side& side,
+                                        const Origin& origin) {
+  with_vector<WIDEST_VECTOR>(side.vector, [&](auto vector) {
+    if constexpr (CHANNELS_LAST) unstage_channels_last<L, decltype(vector)::VALUE>(tensor, planes, p, side, origin);
+    else unstage_contiguous<L, decltype(vector)::VALUE>(tensor, planes, p, side, origin);
+  });
+}
+
+// Waits until the whole block has staged the patch to be multiplied next.
+__device__ __forceinline__ void await_patch(const Patching& p) {
+  if (p.lookahead) await_copies<1>();
+  else await_copies<0>();
+  __syncthreads();
+}

@@ -1,0 +1,1 @@
+"""Launch plans of the depthwise CUDA kernels: pure functions of the shapes and the card."""

@@ -1,0 +1,122 @@
+"""Launches of the tensor-core kernels, for a given tiling. kernels/patch.cuh explains the terms."""
+
+from math import gcd, prod
+from typing import NamedTuple
+
+import torch
+
+from ...runtime.plan import Launch, ceil_div, divisor
+from ..geometry import Geometry, Sizes
+from .variants import is_volume, variant
+
+
+class Core(NamedTuple):
+    """What is fixed at compile time."""
+
+    tiles: int
+    left: int
+    right: int
+    halo: bool
+    rows: int
+    max_threads: int
+    tap_rows: int = 0  # only the weight gradient has them
+    style: int = 2
+
+    @property
+    def band_tiles(self) -> int:
+        return self.left + 1 + self.right
+
+    @property
+    def in_tiles(self) -> int:
+        return self.tiles + self.left + self.right if self.halo else self.tiles
+
+
+class Tiling(NamedTuple):
+    """What is chosen at run time: the size of a patch, and who works on it."""
+
+    channels: int
+    images: int
+    frames: int
+    strips: int
+    warps: int
+    lookahead: int
+    shares: int  # blocks that divide the patches of a channel
+    slices: int = 1  # weight gradient: tasks that divide the items of a patch
+
+
+class Patches:
+    """The patches that a tiling cuts from a 3-D geometry."""
+
+    def __init__(self, geometry: Geometry, dtype: torch.dtype, core: Core, tiling: Tiling) -> None:
+        self.geometry, self.dtype, self.core, self.tiling = geometry, dtype, core, tiling
+        self.parts = 3 if dtype == torch.float32 else 1
+        self.in_frames = min(geometry.size[0], tiling.frames + geometry.kernel[0] - 1)
+        self.in_strips = ceil_div(min(geometry.size[1], tiling.strips * core.rows + geometry.kernel[1] - 1), core.rows)
+        self.in_units = self.in_frames * self.in_strips * tiling.images
+        self.out_units = tiling.frames * tiling.strips * tiling.images
+        self.items = ceil_div(self.out_units, 16)
+        box = (tiling.frames, tiling.strips * core.rows, 8 * core.tiles)
+        self.per_axis = tuple(map(ceil_div, geometry.out_size, box))
+        self.count = prod(self.per_axis) * ceil_div(geometry.batch, tiling.images)
+        self.channel_groups = ceil_div(geometry.channels, tiling.channels)
+        self.in_plane = self.in_units * (16 * core.in_tiles * core.rows | 16)
+        self.out_plane = self.out_units * (8 * core.tiles * core.rows * (2 if core.tap_rows else dtype.itemsize) | 16)
+
+    def vector(self, size: Sizes) -> int:
+        """Elements per access to a tensor of this size."""
+        run = gcd(self.geometry.channels, self.tiling.channels) if self.geometry.channels_last else size[2]
+        return gcd(run, 16 // self.dtype.itemsize)
+
+    @property
+    def shared_bytes(self) -> int:
+        core, tiling = self.core, self.tiling
+        zeros = (16 * core.in_tiles * core.rows + 255) // 128 * 128
+        buffers = (1 + tiling.lookahead) * tiling.channels * self.parts
+        if core.tap_rows:
+            scratch = 4 * (tiling.warps * (64 * (core.band_tiles + 1 | 1) + 8) + 8)
+            return zeros + self._total_bytes + scratch + buffers * (self.in_plane + self.out_plane)
+        return zeros + self._table()[3] + tiling.channels * self.out_plane + buffers * self.in_plane
+
+    def forward(self, mirrored: bool) -> Launch:
+        pitch, entries, first_tap_entry, table_bytes = self._table()
+        own = (*divisor(pitch), *divisor(entries), first_tap_entry, table_bytes, *divisor(self.items), int(mirrored))
+        return self._launch("banded_forward", own)
+
+    def weight_gradient(self) -> Launch:
+        frames, height, _ = self.geometry.kernel
+        row_groups = ceil_div(height, self.core.tap_rows)
+        own = (*divisor(row_groups), *divisor(frames), *divisor(self.tiling.slices), self._total_bytes)
+        return self._launch("banded_weight_gradient", own)
+
+    @property
+    def _total_bytes(self) -> int:
+        return _round_up(4 * self.tiling.slices * self.tiling.channels * prod(self.geometry.kernel))
+
+    def _table(self) -> tuple[int, int, int, int]:
+        """The pitch of the tap table's rows, its entries per channel, its first entry with a tap, and its bytes."""
+        frames, height, width = self.geometry.kernel
+        first_tap = 8 * self.core.left + 7 - self.geometry.padding[2]
+        first = max(0, first_tap - 1)
+        pitch = max(8 * self.core.band_tiles + 6 - first, first_tap + width if first else 0)
+        entries = frames * height * pitch + first
+        return pitch, entries, first, _round_up(4 * entries * self.parts * self.tiling.channels)
+
+    def _launch(self, name: str, own_sizes: tuple[int, ...]) -> Launch:
+        geometry, tiling = self.geometry, self.tiling
+        in_vector, out_vector = self.vector(geometry.size), self.vector(geometry.out_size)
+        patching = (
+            *(geometry.batch, geometry.channels, *geometry.kernel, *geometry.padding),
+            *(*geometry.size, *divisor(self.in_frames), *divisor(self.in_strips), self.in_plane, in_vector),
+            *(*geometry.out_size, *divisor(tiling.frames), *divisor(tiling.strips), self.out_plane, out_vector),
+            *(*divisor(tiling.images), tiling.channels, *divisor(ceil_div(tiling.channels, in_vector))),
+            *(field for count in self.per_axis for field in divisor(count)),
+            *(self.count, tiling.lookahead),
+        )
+        settings = dict(self.core._asdict(), channels_last=geometry.channels_last, volume=is_volume(geometry))
+        grid = (self.channel_groups, tiling.shares, 1)
+        kernel = variant(name, self.dtype, **settings)
+        return Launch(kernel, grid, 32 * tiling.warps, self.shared_bytes, patching + own_sizes)
+
+
+def _round_up(size: int) -> int:
+    return ceil_div(size, 16) * 16

@@ -1,0 +1,150 @@
+"""Launches of the direct kernels. kernels/runs.cuh explains the terms."""
+
+from math import gcd, prod
+from typing import NamedTuple
+
+import torch
+
+from ...runtime.plan import Card, Launch, ceil_div, divisor
+from ..geometry import Geometry, Sizes
+from .variants import MOST_SHARES, is_volume, sum_type, variant
+
+_LONGEST_STEP = 4  # strides and dilations beyond this gain nothing from a window
+_LONGEST_SUM = 512  # terms that one thread adds up in a weight gradient
+
+
+class Effort(NamedTuple):
+    """How much a thread and a block take on."""
+
+    run: int = 8
+    lanes: int = 4
+    threads: int = 128
+    blocks: int = 32  # per multiprocessor
+    sums: int = 64  # weight gradient: accumulators per thread
+    line_bytes: int = 128  # of neighbouring channels per block
+
+
+def forward(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort()) -> Launch:
+    run = effort.run if geometry.stride[2] <= _LONGEST_STEP else 1
+    taps = _taps(geometry)
+    vector = _vector(geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps)
+    runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
+    return runs.launch("direct_forward", skip=-geometry.padding[2])
+
+
+def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort()) -> Launch:
+    stride, dilation, padding = geometry.stride[2], geometry.dilation[2], geometry.padding[2]
+    run, taps, phase = stride * ceil_div(effort.run, stride), _taps(geometry), padding % stride
+    if stride > _LONGEST_STEP or (taps < geometry.kernel[2] and taps * dilation % stride):
+        run, taps, phase = 1, 1, 0
+    vector = _vector(geometry, dtype, effort, geometry.out_size, ceil_div(run, stride), taps * dilation // stride, taps)
+    runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=True)
+    lowest = ceil_div(phase - (taps - 1) * dilation, stride)
+    return runs.launch("direct_input_gradient", skip=padding // stride + lowest, phase=phase)
+
+
+def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort(blocks=8)) -> Launch:
+    run = effort.run if geometry.stride[2] <= _LONGEST_STEP else 1
+    taps = _taps(geometry)
+    vector = _vector(geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps)
+    runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
+    frames, height, width = geometry.kernel
+    lines = max(1, effort.sums * 4 // sum_type(dtype).itemsize // (taps * runs.lanes))
+    tap_rows = _even_piece(height, lines)
+    tap_frames = _even_piece(frames, max(1, lines // height))
+    groups = (ceil_div(frames, tap_frames), ceil_div(height, tap_rows), ceil_div(width, taps))
+    launch = runs.launch(
+        "direct_weight_gradient",
+        skip=-geometry.padding[2],
+        tap_groups=prod(groups),
+        most_turns=_LONGEST_SUM // run,
+        tap_frames=tap_frames,
+        tap_rows=tap_rows,
+        run_vector=vector if geometry.channels_last else gcd(geometry.out_size[2], run, vector),
+    )
+    cells = launch.threads // 32 * tap_frames * tap_rows * taps * runs.lanes * runs.across
+    sizes = launch.sizes + tuple(field for count in groups for field in divisor(count))
+    return launch._replace(shared_bytes=cells * sum_type(dtype).itemsize, sizes=sizes)
+
+
+def sum_shares(totals: int, shares: int, dtype: torch.dtype) -> Launch:
+    threads = 32 * min(32, ceil_div(shares, 4))
+    return Launch(variant("sum_shares", dtype), (ceil_div(totals, 32), 1, 1), threads, 8 * threads, (totals, shares))
+
+
+def _even_piece(size: int, most: int) -> int:
+    return ceil_div(size, ceil_div(size, most))
+
+
+def _taps(geometry: Geometry) -> int:
+    width, dilation = geometry.kernel[2], geometry.dilation[2]
+    if dilation > _LONGEST_STEP:
+        return 1
+    return width if (width - 1) * dilation < (16 if geometry.channels_last else 32) else 16 // (1 << (dilation - 1).bit_length())
+
+
+def _vector(
+    geometry: Geometry, dtype: torch.dtype, effort: Effort, source: Sizes, run_step: int, tap_step: int, taps: int
+) -> int:
+    """Elements per load. Windows lie `run_step` columns apart from run to run, and `tap_step` within a kernel row."""
+    widest = 16 // dtype.itemsize
+    if geometry.channels_last:
+        lanes = effort.lanes if taps <= 7 else min(2, effort.lanes)
+        return gcd(geometry.channels, widest, lanes) if geometry.multiplier == 1 else 1
+    return gcd(source[2], widest, run_step, tap_step if taps < geometry.kernel[2] else 0)
+
+
+class _Runs:
+    """The runs of a 3-D geometry's input or output."""
+
+    def __init__(
+        self, geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort, run: int, taps: int, vector: int, in_input: bool
+    ) -> None:
+        self.geometry, self.dtype, self.card, self.effort = geometry, dtype, card, effort
+        self.run, self.taps, self.vector = run, taps, vector
+        self.source, self.target = (geometry.out_size, geometry.size) if in_input else (geometry.size, geometry.out_size)
+        self.channels = geometry.channels * (1 if in_input else geometry.multiplier)
+        self.lanes, self.across, self.weight_bytes = 1, 1, 0
+        if geometry.channels_last:
+            self.lanes = vector
+            per_set = vector * prod(geometry.kernel) * (geometry.multiplier if in_input else 1) * sum_type(dtype).itemsize
+            most = min(32, effort.line_bytes // (vector * dtype.itemsize))
+            while self.across < min(most, self.channels // vector) and 2 * self.across * per_set <= 32 * 1024:
+                self.across *= 2
+            self.weight_bytes = self.across * per_set
+
+    def launch(self, name: str, skip: int, tap_groups: int = 1, most_turns: int = 1 << 30, **settings: int) -> Launch:
+        geometry = self.geometry
+        frames, height, width = self.target
+        row_runs = ceil_div(width, self.run)
+        runs = geometry.batch * frames * height * row_runs
+        groups = ceil_div(self.channels, self.across * self.lanes) * tap_groups
+        threads = self.effort.threads
+        if not geometry.channels_last:
+            threads = min(threads, 32 * ceil_div(runs, 32))
+        places = threads // self.across
+        shares = ceil_div(self.effort.blocks * self.card.multiprocessors, groups)
+        turns = min(ceil_div(runs, shares * places), most_turns)
+        runs_per_block = places * max(turns, ceil_div(runs, MOST_SHARES * places))
+        sizes = (
+            *(self.channels, *divisor(geometry.multiplier), *self.source, *self.target),
+            *(*geometry.kernel, *geometry.padding, *geometry.dilation),
+            *(*divisor(geometry.stride[0]), *divisor(geometry.stride[1])),
+            *(*divisor(row_runs), *divisor(height), *divisor(frames), runs, runs_per_block, *divisor(self.across)),
+            *(gcd(width, self.run, 16 // self.dtype.itemsize), *divisor(prod(geometry.kernel))),
+        )
+        kernel = variant(
+            name,
+            self.dtype,
+            channels_last=geometry.channels_last,
+            volume=is_volume(geometry),
+            run=self.run,
+            taps=self.taps,
+            stride=geometry.stride[2],
+            dilation=geometry.dilation[2],
+            whole_row=self.taps == geometry.kernel[2],
+            vector=self.vector,
+            skip=0 if geometry.channels_last else skip % self.vector,
+            **settings,
+        )
+        return Launch(kernel, (groups, ceil_div(runs, runs_per_block), 1), threads, self.weight_bytes, sizes)
