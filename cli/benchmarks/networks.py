@@ -1,6 +1,7 @@
 """Checks and times a whole model's training step or inference."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim.swa_utils import update_bn
 
 from ... import models, ops
 from . import timing
-from .agreement import relative_error
+from .agreement import ERROR_BOUNDS, relative_error
 from .cells import DTYPES, Cell, Measurement, Target, in_layout
 
 LOSS_BOUND = 0.02
@@ -23,8 +24,9 @@ METHOD = (
     "Random weights and images. Training is forward and backward under autocast, without an optimizer. Inference is "
     "under autocast, after the model's own merging of branches and folding of BatchNorm. The first step includes "
     "compiling or loading kernels and, for the first backend, starting PyTorch's libraries. Against plain PyTorch in "
-    f"fp32, the loss must be within {LOSS_BOUND:.0%}, and the logits within {LOGITS_FLOOR:g} or {LOGITS_FACTOR} times "
-    "the error of plain PyTorch in the same dtype."
+    f"the same dtype, the loss must be within {LOSS_BOUND:.0%}, and each depthwise layer within twice the operators' "
+    "error bound on the same input; the table shows the worst layer. Against fp32, the logits must be within "
+    f"{LOGITS_FLOOR:g} or {LOGITS_FACTOR} times the error of plain PyTorch in the same dtype."
 )
 
 
@@ -90,6 +92,21 @@ class _Network:
         with ops.use_backend("torch"), torch.no_grad():
             return self._forward(dtype)
 
+    def worst_layer_error(self, backend: str) -> float:
+        """The sharp check. In bf16, rounding alone can move a deep random network's logits by half their size."""
+        errors = [0.0]
+
+        def compare(layer: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+            with ops.use_backend("torch"):
+                errors.append(relative_error(output, layer.forward(*inputs)))
+
+        layers = [layer for layer in self.model.modules() if isinstance(layer, ops.DepthwiseConv2d)]
+        with ExitStack() as hooks, ops.use_backend(backend), torch.no_grad():
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_hook(compare))
+            self._forward(self.dtype)
+        return torch.tensor(errors).max().item()  # unlike Python's max, this keeps a NaN
+
     def time(self, backend: str, budget_seconds: float, measurement: Measurement) -> None:
         with ops.use_backend(backend):
             self.step()  # the allocator settles after another backend's steps
@@ -122,16 +139,28 @@ def _measure(network: _Network, budget_seconds: float, measurements: dict[str, M
         except Exception as error:
             measurement.fail(error)
 
-    reference = network.in_plain_pytorch("fp32")
-    yardstick = relative_error(network.in_plain_pytorch(network.dtype).logits, reference.logits)
-    bounds = {"logits": max(LOGITS_FLOOR, LOGITS_FACTOR * yardstick), "loss": LOSS_BOUND}
+    reference, baseline = network.in_plain_pytorch("fp32"), network.in_plain_pytorch(network.dtype)
+    yardstick = relative_error(baseline.logits, reference.logits)
+    bounds = {
+        "layers": 2 * ERROR_BOUNDS[network.dtype],  # each side may be off by the bound
+        "logits": max(LOGITS_FLOOR, LOGITS_FACTOR * yardstick),
+        "loss": LOSS_BOUND,
+    }
     for backend, output in outputs.items():
         measurement = measurements[backend]
-        for name, bound in bounds.items():
-            distance = measurement.errors[name] = relative_error(getattr(output, name), getattr(reference, name))
-            if not distance <= bound and not measurement.failure:
-                measurement.failure = f"disagrees with fp32: {name} off by {distance:.1e}, over {bound:.1e}"
         try:
+            errors = measurement.errors = {
+                "layers": network.worst_layer_error(backend),
+                "logits": relative_error(output.logits, reference.logits),
+                "loss": relative_error(output.loss, baseline.loss),
+            }
+            excesses = [
+                f"{name} off by {errors[name]:.1e}, over {bound:.1e}"
+                for name, bound in bounds.items()
+                if not errors[name] <= bound
+            ]
+            if excesses:
+                measurement.failure = f"disagrees with plain PyTorch: {'; '.join(excesses)}"
             network.time(backend, budget_seconds, measurement)
         except Exception as error:
             measurement.fail(error)

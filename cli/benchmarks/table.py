@@ -9,6 +9,7 @@ from .cells import LAYOUTS, Cell, Measurement
 class Column(NamedTuple):
     title: str
     figure: Callable[[Measurement], float | None]
+    spec: str | None = None
 
 
 OPERATOR_COLUMNS = (
@@ -16,11 +17,13 @@ OPERATOR_COLUMNS = (
     Column("input grad", lambda measured: measured.milliseconds.get("input_gradient")),
     Column("weight grad", lambda measured: measured.milliseconds.get("weight_gradient")),
     Column("sum ms", lambda measured: measured.total),
+    Column("error", lambda measured: max(measured.errors.values(), default=None), ".1e"),
 )
 NETWORK_COLUMNS = (
     Column("first s", lambda measured: measured.first_step_seconds),
     Column("peak GiB", lambda measured: measured.peak_bytes and measured.peak_bytes / 2**30),
     Column("step ms", lambda measured: measured.total),
+    Column("error", lambda measured: measured.errors.get("layers"), ".1e"),
 )
 
 
@@ -30,7 +33,7 @@ class Table:
         self.label_width = max(map(len, labels))
 
     def header(self) -> str:
-        titles = [*(column.title for column in self.columns), "error", "vs torch", "target"]
+        titles = [*(column.title for column in self.columns), "vs torch", "target"]
         return self._line("", "dtype", "layout", "backend", titles, "")
 
     def lines(self, label: str, cell: Cell) -> str:
@@ -38,8 +41,7 @@ class Table:
         for backend, measured in cell.measurements.items():
             speedup = cell.speedup(backend)
             figures = [
-                *(_figure(column.figure(measured)) for column in self.columns),
-                f"{max(measured.errors.values()):.1e}" if measured.errors else "-",
+                *(_figure(column.figure(measured), column.spec) for column in self.columns),
                 f"{_figure(speedup)}x" if speedup else "-",
                 str(cell.targets.get(backend, "")),
             ]
@@ -52,7 +54,7 @@ class Table:
         return "\n".join(lines)
 
     def _line(self, label: str, dtype: str, layout: str, backend: str, figures: Sequence[str], remarks: str) -> str:
-        widths = [*(max(len(column.title), 7) for column in self.columns), 7, 8, 8]
+        widths = [*(max(len(column.title), 7) for column in self.columns), 8, 8]
         left = [label.ljust(self.label_width), dtype.ljust(5), layout.ljust(max(map(len, LAYOUTS))), backend.ljust(7)]
         right = [figure.rjust(width) for figure, width in zip(figures, widths, strict=True)]
         return "  ".join([*left, *right, remarks]).rstrip()
@@ -67,7 +69,7 @@ def summary(cells: Sequence[Cell]) -> str:
     return text
 
 
-def _figure(value: float | None) -> str:
+def _figure(value: float | None, spec: str | None = None) -> str:
     if value is None:
         return "-"
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+    return format(value, spec or (".0f" if value >= 100 else "#.3g"))

@@ -167,7 +167,7 @@ def test_our_model(run, device):
     ]
     for result in outcome.results:
         assert {"first_step_seconds", "total_milliseconds"} <= result.keys()
-        assert result["errors"].keys() == {"logits", "loss"}
+        assert result["errors"].keys() == {"layers", "logits", "loss"}
         assert ("peak_bytes" in result) == (device == "cuda")
 
 
@@ -188,7 +188,8 @@ def test_model_that_disagrees_fails(run, monkeypatch):
     monkeypatch.setattr(ops.DepthwiseConv2d, "forward", mirrored_on_custom)
     outcome = run(f"--models replknet_nano {TINY_MODEL} --modes inference")
     custom, baseline = outcome.results
-    assert outcome.status == 1 and "logits" in custom["failure"] and "failure" not in baseline
+    assert outcome.status == 1 and "failure" not in baseline
+    assert "layers" in custom["failure"] and "logits" in custom["failure"]
 
 
 @pytest.mark.parametrize(
