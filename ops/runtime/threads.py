@@ -1,4 +1,4 @@
-"""Lends PyTorch's own OpenMP threads to the CPU kernels. `host/threads.h` is the other half.
+"""Lends PyTorch's own OpenMP threads to the CPU kernels. `host/tasks.h` is the other half.
 
 A second pool would compete with PyTorch's, whose threads spin for a while after each operator.
 """

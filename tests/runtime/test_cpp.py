@@ -18,7 +18,7 @@ from widekernel.ops.runtime.plan import Variant
 pytestmark = pytest.mark.filterwarnings("error")
 
 SOURCE = """
-#include <threads.h>
+#include <tasks.h>
 #include "outer.h"
 EXPORT int answer() { return BASE + EXTRA; }
 """
@@ -178,7 +178,7 @@ def test_a_killed_build_does_not_hold_up_the_next(variant, tmp_path, monkeypatch
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.openmp.is_available(), reason="needs OpenMP")
 def test_tasks_run_once_each_on_pytorchs_threads(tmp_path):
     (tmp_path / "count.cpp").write_text("""
-        #include <threads.h>
+        #include <tasks.h>
         EXPORT void count(const Threads& threads, int* runs) {
           share(threads, 1000, [&](Tasks& tasks) { for (i64 task; tasks.take(task);) ++runs[task]; });
         }""")

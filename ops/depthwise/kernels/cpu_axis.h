@@ -5,7 +5,7 @@
 // A term counts only if the division is exact and its quotient lies within the source.
 #pragma once
 
-#include <threads.h>
+#include <tasks.h>
 
 inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
 inline i64 most(i64 a, i64 b) { return a > b ? a : b; }
