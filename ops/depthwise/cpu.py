@@ -6,6 +6,7 @@ and biases are contiguous.
 
 import ctypes
 import functools
+import math
 import struct
 from pathlib import Path
 
@@ -48,7 +49,22 @@ def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> st
 
 def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the kernels beat PyTorch over the three passes together."""
-    return True
+    if dtype.itemsize == 2:
+        return True
+    if geometry.channels * geometry.multiplier < 4:
+        # Most lanes idle, and under the smallest kernels little else is left to gain.
+        return math.prod(geometry.kernel[-2:]) > 4
+    # For these alone oneDNN has direct kernels in all three passes, and they need no staging.
+    suits_onednn = (
+        dtype == torch.float32
+        and geometry.channels_last
+        and geometry.channels >= 8
+        and geometry.multiplier == 1
+        and geometry.dilation == (1, 1)
+        and geometry.kernel[0] <= 13
+        and geometry.kernel[1] <= 3
+    )
+    return not (suits_onednn and torch.backends.mkldnn.is_available())
 
 
 @functools.cache

@@ -1,16 +1,18 @@
 """The CPU depthwise kernels against PyTorch in float64."""
 
+import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from accuracy import assert_close_to_exact
 from widekernel.ops.depthwise import cpu
 from widekernel.ops.depthwise.geometry import Geometry
 from widekernel.ops.runtime import cpp, threads
+from widekernel.ops.runtime.errors import KernelError
 from widekernel.ops.runtime.plan import Variant
 
-BOUNDS = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float64: 1e-13}
 both_layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
 
 
@@ -88,10 +90,8 @@ def check(geometry, dtype=torch.float32, operands=None):
     layouts = layout_of(geometry), layout_of(geometry), torch.contiguous_format
     results = zip(three_passes(geometry, *operands), reference(geometry, *operands), layouts, strict=True)
     for name, (got, want, layout) in zip(("output", "grad_input", "grad_weight"), results, strict=True):
-        assert (got.shape, got.dtype) == (want.shape, dtype) and got.is_contiguous(memory_format=layout)
-        error = got.double() - want
-        assert error.norm() <= BOUNDS[dtype] * want.norm(), (name, geometry)
-        assert error.abs().max() <= 10 * BOUNDS[dtype] * want.abs().max(), (name, geometry)
+        assert_close_to_exact(got, want, dtype, f"{name} of {geometry}")
+        assert got.is_contiguous(memory_format=layout)
 
 
 @pytest.fixture
@@ -139,7 +139,7 @@ def test_cases(case, channels_last):
     check(make_geometry(**CASES[case], channels_last=channels_last))
 
 
-@pytest.mark.parametrize("dtype", BOUNDS, ids=str)
+@pytest.mark.parametrize("dtype", cpu.ELEMENTS, ids=str)
 def test_random_geometries(dtype):
     rng = random.Random(str(dtype))
     for _ in range(400 if dtype == torch.float32 else 60):
@@ -180,6 +180,22 @@ def test_long_sums_of_equal_terms_do_not_drift(shape, kernel):
     check(geometry, operands=(x.fill_(0.1), weight.fill_(0.7), bias, dy.fill_(1.3)))
 
 
+@both_layouts
+def test_an_input_of_over_two_billion_elements(channels_last, tmp_path):
+    """It lies in a sparse file, and a huge stride reads only one corner of each map."""
+    huge = make_geometry((3, 8, 1, 2**14, 2**13), (1, 3, 3), 2**14, (0, 0, 0), channels_last=channels_last)
+    corner = huge._replace(size=(1, 3, 3))
+    operands = x, weight, bias, dy = make_operands(corner, torch.bfloat16)
+    strides = torch.empty(huge.input_shape, device="meta", memory_format=layout_of(huge)).stride()
+    file = torch.from_file(str(tmp_path / "input"), shared=True, size=math.prod(huge.input_shape), dtype=x.dtype)
+    (tmp_path / "input").unlink()
+    input = file.as_strided(huge.input_shape, strides)
+    input[..., :3, :3] = x
+    output, _, grad_weight = reference(corner, *operands)
+    assert_close_to_exact(cpu.forward(input, weight, bias, huge), output, x.dtype)
+    assert_close_to_exact(cpu.weight_gradient(input, dy, huge), grad_weight, x.dtype)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("factor", [1.0, 1.5, 0.3, 1000.0])
 def test_every_half_precision_value_is_read_and_rounded_as_in_pytorch(dtype, factor):
@@ -215,7 +231,7 @@ def test_threads_are_right_and_repeat_bit_for_bit(shape, openmp, set_threads, mo
     runs = [three_passes(geometry, *operands) for _ in range(4)]
     set_threads(1)
     for first, exact, *repeats in zip(runs[0], want, *runs[1:], strict=True):
-        assert (first - exact).norm() <= BOUNDS[torch.float32] * exact.norm()
+        assert_close_to_exact(first, exact, torch.float32)
         assert all(torch.equal(first, repeat) for repeat in repeats)
 
 
@@ -224,3 +240,25 @@ def test_obstacles_name_their_cause():
     assert cpu.obstacle(geometry, torch.float32, torch.device("cpu")) is None
     assert "int32" in cpu.obstacle(geometry, torch.int32, torch.device("cpu"))
     assert "meta" in cpu.obstacle(geometry, torch.float32, torch.device("meta"))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is about oneDNN")
+def test_pytorch_is_preferred_only_for_small_kernels_that_it_runs_well():
+    def preferred(shape, kernel, dtype=torch.float32, **options):
+        return cpu.preferred(make_geometry(shape, kernel, **options), dtype, torch.device("cpu"))
+
+    image, clip = (8, 64, 14, 14), (2, 64, 8, 14, 14)
+    assert not preferred(image, 3, channels_last=True) and not preferred((8, 1, 14, 14), 1)
+    assert preferred(image, 3) and preferred(image, 31, channels_last=True) and preferred(clip, 3, channels_last=True)
+    assert preferred(image, 3, torch.bfloat16, channels_last=True)
+    assert preferred(image, 3, dilation=2, channels_last=True)
+
+
+def test_a_failed_build_is_an_obstacle_with_the_log(tmp_path, monkeypatch):
+    (tmp_path / "broken.cpp").write_text("#error no such luck\n")
+    monkeypatch.setattr(cpu, "SOURCE", tmp_path / "broken.cpp")
+    monkeypatch.setattr(cpu, "_library", cpu._library.__wrapped__)
+    geometry = make_geometry((1, 8, 8, 8), 3)
+    assert "no such luck" in cpu.obstacle(geometry, torch.float32, torch.device("cpu"))
+    with pytest.raises(KernelError, match="no such luck"):
+        three_passes(geometry, *make_operands(geometry))

@@ -6,8 +6,6 @@
 #include "cpu_staging.h"
 #include "cpu_tile.h"
 
-INLINE void accumulate(Lanes& total, Lanes part) { total += part; }
-
 // Totals in double precision, for sums of unbounded length. An array, because no register is this wide.
 struct Totals {
   double lanes[LANES];
@@ -44,6 +42,7 @@ class Correlation {
   }
 
   // Adds the terms of the taps in `tap_box` to the results in `result_box`. `source` holds the reach of the two.
+  // `Sum` is `Lanes`, or `Totals` if there is no divisor.
   template <class Sum>
   void add(Sum* results, const Box& result_box, const Lanes* taps, const Box& tap_box, const Lanes* source) const {
     const Box source_box = reach(result_box, tap_box);
@@ -51,17 +50,28 @@ class Correlation {
     Rows rows{0, 0, depth.tap_step * tap_plane, height.tap_step * width.taps, depth.source_step * source_plane,
               height.source_step * width.sources};
 
-    for (i64 plane = 0; plane < result_box.planes.count; ++plane) {
-      const Terms in_depth = depth.terms(result_box.planes.first + plane, tap_box.planes);
-      if (in_depth.count == 0) continue;
-      for (i64 row = 0; row < result_box.rows.count; ++row) {
+    const i64 phases = height.divisor;
+    for (i64 phase = 0; phase < least(phases, result_box.rows.count); ++phase) {
+      Repeats repeats{0, height.stride * width.sources, phases * width.results};
+      for (i64 row = phase; row < result_box.rows.count; row += repeats.count * phases) {
         const Terms in_height = height.terms(result_box.rows.first + row, tap_box.rows);
+        repeats.count = 1;
         if (in_height.count == 0) continue;
-        add_row(results + (plane * result_box.rows.count + row) * width.results, in_depth.count, in_height.count, rows,
-                taps + (in_depth.tap - tap_box.planes.first) * tap_plane +
-                    (in_height.tap - tap_box.rows.first) * width.taps,
-                source + (in_depth.source - source_box.planes.first) * source_plane +
-                    (in_height.source - source_box.rows.first) * width.sources);
+        if constexpr (std::is_same_v<Sum, Lanes>) {
+          for (i64 next = row + phases; next < result_box.rows.count; next += phases, ++repeats.count) {
+            const Terms other = height.terms(result_box.rows.first + next, tap_box.rows);
+            if (other.tap != in_height.tap || other.count != in_height.count) break;
+          }
+        }
+        const Lanes* row_taps = taps + (in_height.tap - tap_box.rows.first) * width.taps;
+        const Lanes* row_source = source + (in_height.source - source_box.rows.first) * width.sources;
+        for (i64 plane = 0; plane < result_box.planes.count; ++plane) {
+          const Terms in_depth = depth.terms(result_box.planes.first + plane, tap_box.planes);
+          if (in_depth.count == 0) continue;
+          add_rows(results + (plane * result_box.rows.count + row) * width.results, in_depth.count, in_height.count,
+                   rows, repeats, row_taps + (in_depth.tap - tap_box.planes.first) * tap_plane,
+                   row_source + (in_depth.source - source_box.planes.first) * source_plane);
+        }
       }
     }
   }
@@ -76,20 +86,26 @@ class Correlation {
     return count;
   }
 
-  // Sums `planes` x `height` rows into one row of results, in pieces of at most LONGEST_SUM terms.
+  // Sums `planes` x `height` rows into each row of results, in pieces of at most LONGEST_SUM terms.
   template <class Sum>
-  INLINE void add_row(Sum* results, i64 planes, i64 height, Rows& rows, const Lanes* taps, const Lanes* source) const {
+  INLINE void add_rows(Sum* results, i64 planes, i64 height, Rows& rows, const Repeats& repeats, const Lanes* taps,
+                       const Lanes* source) const {
     for (const Tile* tile = tiles; tile < tiles + tile_count; ++tile) {
       const i64 limit = tile->rows_per_sum;
       const i64 planes_at_once = planes * height <= limit ? planes : most(1, limit / height);
       for (i64 plane = 0; plane < planes; plane += planes_at_once) {
         for (i64 row = 0; row < height; row += limit) {
           rows.planes = least(planes_at_once, planes - plane), rows.rows = least(limit, height - row);
-          Lanes sums[WIDEST_DENSE_TILE];
-          tile->multiply(width, *tile, rows, taps + plane * rows.tap_plane_step + row * rows.tap_row_step,
-                         source + plane * rows.source_plane_step + row * rows.source_row_step, sums);
-          Sum* result = results + tile->result;
-          for (i64 r = 0; r < tile->width; ++r, result += width.divisor) accumulate(*result, sums[r]);
+          const Lanes* first_tap = taps + plane * rows.tap_plane_step + row * rows.tap_row_step;
+          const Lanes* first_source = source + plane * rows.source_plane_step + row * rows.source_row_step;
+          if constexpr (std::is_same_v<Sum, Lanes>) {
+            tile->multiply(width, *tile, rows, repeats, first_tap, first_source, results + tile->result);
+          } else {
+            Lanes sums[WIDEST_DENSE_TILE];
+            UNROLL for (int r = 0; r < WIDEST_DENSE_TILE; ++r) sums[r] = Lanes{};
+            tile->multiply(width, *tile, rows, repeats, first_tap, first_source, sums);
+            for (i64 r = 0; r < tile->width; ++r) accumulate(results[tile->result + r], sums[r]);
+          }
         }
       }
     }

@@ -17,8 +17,14 @@ struct Rows {
   i64 tap_plane_step, tap_row_step, source_plane_step, source_row_step;
 };
 
+// Rows of results that use the same taps. Small kernels do too little per row to pay for a call each.
+struct Repeats {
+  i64 count, source_step, result_step;
+};
+
 struct Tile;
-using Multiply = void(const Axis&, const Tile&, const Rows&, const Lanes* taps, const Lanes* source, Lanes* sums);
+using Multiply = void(const Axis&, const Tile&, const Rows&, const Repeats&, const Lanes* taps, const Lanes* source,
+                      Lanes* results);
 
 // Results `result + r * divisor` for r < width. In `body` consecutive terms, all of them read inside the source; in the
 // `head` before and the `tail` after, only some do. `tap` and `source` belong to the first result's first body term.
@@ -52,8 +58,8 @@ INLINE void add_tail(Lanes* sums, i64 steps, const Lanes* tap, i64 tap_step, con
 }
 
 template <int WIDTH, bool DENSE>
-void multiply_tile(const Axis& axis, const Tile& tile, const Rows& rows, const Lanes* taps, const Lanes* source,
-                   Lanes* out) {
+INLINE void add_to_tile(const Axis& axis, const Tile& tile, const Rows& rows, const Lanes* taps, const Lanes* source,
+                        Lanes* result) {
   // A narrow tile alternates between two sets of sums, or each addition would wait for the one before.
   constexpr int SETS = WIDTH <= 5 ? 2 : 1;
   const i64 stride = DENSE ? 1 : axis.stride, source_step = DENSE ? 1 : axis.source_step, tap_step = axis.tap_step;
@@ -93,7 +99,18 @@ void multiply_tile(const Axis& axis, const Tile& tile, const Rows& rows, const L
       else add_edge(tile.body, tile.body + tile.tail);
     }
   }
-  UNROLL for (int r = 0; r < WIDTH; ++r) out[r] = SETS == 1 ? sums[r] : sums[r] + sums[(SETS - 1) * WIDTH + r];
+  UNROLL for (int r = 0; r < WIDTH; ++r, result += axis.divisor) {
+    asm("" : "+r"(result));
+    *result += SETS == 1 ? sums[r] : sums[r] + sums[(SETS - 1) * WIDTH + r];
+  }
+}
+
+template <int WIDTH, bool DENSE>
+void multiply_tile(const Axis& axis, const Tile& tile, const Rows& rows, const Repeats& repeats, const Lanes* taps,
+                   const Lanes* source, Lanes* results) {
+  for (i64 left = repeats.count; left > 0; --left, source += repeats.source_step, results += repeats.result_step) {
+    add_to_tile<WIDTH, DENSE>(axis, tile, rows, taps, source, results);
+  }
 }
 
 template <bool DENSE, int WIDTH = DENSE ? WIDEST_DENSE_TILE : WIDEST_STRIDED_TILE>
