@@ -28,7 +28,7 @@ def accelerate(model: Model) -> Model:
         # A layer with one input channel is a dense convolution to PyTorch, and fast as such.
         if not layer.groups == layer.in_channels > 1:
             continue
-        original = type(layer)
+        original: Any = type(layer)
         if parametrize.is_parametrized(layer):
             # PyTorch has made a class for this one layer, and goes back to its base when the parametrizations go.
             base = _accelerated_class(parametrize.type_before_parametrizations(layer))

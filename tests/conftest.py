@@ -21,7 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-variant",
         action="store_true",
-        help="on a GPU, run each case in every dtype and layout, and more random cases; compiles for many minutes",
+        help="run each GPU case in every dtype and layout, and many more random cases; takes minutes",
     )
 
 

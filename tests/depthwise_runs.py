@@ -34,5 +34,8 @@ def assert_runs_exactly(case, dtype, channels_last, device, backend, function=co
         results = run(case, tensors, backend, function)
     assert len(ran) == 1 if backend == "auto" else ran == {backend}
     assert_exact(results, case.exact(tensors), dtype)
+    # An input with one channel or one pixel is in both layouts, and counts as contiguous.
     if not tensors.input.is_contiguous() or not channels_last:
-        assert results.output.is_contiguous(memory_format=memory_format(len(case.shape), channels_last))
+        layout = memory_format(len(case.shape), channels_last)
+        assert results.output.is_contiguous(memory_format=layout)
+        assert ran == {"torch"} or results.grad_input.is_contiguous(memory_format=layout)

@@ -35,7 +35,7 @@ def crop(grad_extended: Tensor, geometry: Geometry) -> Tensor:
     """The gradient of `extend`."""
     if grad_extended.shape[2:] == geometry.size:
         return grad_extended
-    kept = grad_extended[(..., *(slice(size) for size in geometry.size))]
+    kept = grad_extended[tuple(slice(length) for length in geometry.input_shape)]
     return kept.clone(memory_format=layout.memory_format(kept.dim(), geometry.channels_last))
 
 

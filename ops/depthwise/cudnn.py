@@ -12,6 +12,8 @@ from torch import Tensor
 from . import aten, layout
 from .geometry import Geometry
 
+_CUDNN = torch._C._ConvBackend.CudnnTranspose  # type: ignore[attr-defined]
+
 
 def absence(device: torch.device) -> str | None:
     """Why there is no cuDNN for `device`."""
@@ -30,7 +32,7 @@ def _transposed(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> tupl
     output_padding = [max(0, spare) for spare in aten.surplus(g)]
     arguments = (grad_output, weight, None, g.stride, g.padding, g.dilation, True, output_padding, g.channels)
     # ATen avoids some releases of cuDNN on some shapes, and its fallback must not pass for cuDNN.
-    if grad_output.is_cuda and torch._C._select_conv_backend(*arguments).name != "CudnnTranspose":
+    if grad_output.is_cuda and torch._C._select_conv_backend(*arguments) != _CUDNN:
         raise RuntimeError(
             f"backend 'cudnn' cannot run: PyTorch does not use cuDNN {torch.backends.cudnn.version()} "
             f"for a {weight.dtype} input of shape {g.input_shape} with kernel {g.kernel}"

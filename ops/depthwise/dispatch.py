@@ -3,7 +3,7 @@
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def _obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> s
 
 
 def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Decision:
-    """What runs when `backend` is asked for. It depends on nothing that changes between forward and backward."""
+    """What runs when `backend` is asked for. No timing decides, so forward and backward agree."""
     if backend == "torch":
         return Decision("torch", "it was asked for")
     if backend == "cudnn":
@@ -56,6 +56,32 @@ def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.d
     return Decision("torch", "the shape rule prefers PyTorch's kernels")
 
 
+class _InFloat32:
+    """PyTorch's passes for half-precision tensors on the CPU, where it would round its partial sums."""
+
+    @staticmethod
+    def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+        return aten.forward(input.float(), weight.float(), None if bias is None else bias.float(), geometry).to(
+            input.dtype
+        )
+
+    @staticmethod
+    def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        return aten.input_gradient(grad_output.float(), weight.float(), geometry).to(weight.dtype)
+
+    @staticmethod
+    def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry) -> Tensor:
+        return aten.weight_gradient(input.float(), grad_output.float(), geometry).to(input.dtype)
+
+
+def _passes(settled: str, asked: str, dtype: torch.dtype, device: torch.device) -> Any:
+    if settled == "custom":
+        return _kernels(device.type)
+    if settled == "cudnn":
+        return cudnn
+    return _InFloat32 if asked == "auto" and device.type == "cpu" and dtype.itemsize == 2 else aten
+
+
 class Convolution:
     """One geometry, dtype and device on one backend. Made once and kept, so that a pass does little but launch."""
 
@@ -65,7 +91,8 @@ class Convolution:
             backends.notify_once(f"depthwise convolution runs on backend 'torch': {decision.reason}")
         self.geometry = geometry
         self.backend = decision.backend
-        self.passes = _kernels(device.type) if self.backend == "custom" else cudnn if self.backend == "cudnn" else aten
+        self.passes = _passes(decision.backend, backend, dtype, device)
+        self.is_plain_pytorch = self.passes is aten
         self.memory_format = layout.memory_format(len(geometry.input_shape), geometry.channels_last)
         self.input_strides = layout.dense_strides(geometry.input_shape, geometry.channels_last)
         self.output_strides = layout.dense_strides(geometry.output_shape, geometry.channels_last)

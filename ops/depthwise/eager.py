@@ -20,6 +20,7 @@ _MOST_SIGNATURES = 4096
 class _Call(NamedTuple):
     convolution: Convolution
     options: tuple[Sizes, Sizes | None, Sizes]  # stride, padding and dilation, as the operators take them
+    backend: str  # as it was asked for
 
 
 _calls: dict[tuple, _Call] = {}
@@ -37,7 +38,7 @@ def _check(
         input.shape, weight.shape, bias_shape, stride, padding, dilation, channels_last
     )
     options = arguments.check_options(len(geometry.size), stride, padding, dilation)
-    return _Call(Convolution(geometry, input.dtype, input.device, backend), options)
+    return _Call(Convolution(geometry, input.dtype, input.device, backend), options, backend)
 
 
 class DepthwiseConvolution(torch.autograd.Function):
@@ -52,12 +53,12 @@ class DepthwiseConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple:
         input, weight = ctx.saved_tensors
-        convolution, options = ctx.call
+        convolution, options, backend = ctx.call
         needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad_input = grad_weight = None
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not is_unwatched(grad_output):
             geometry = convolution.geometry
-            options = (*options, geometry.channels_last, convolution.backend)
+            options = (*options, geometry.channels_last, backend)
             if needs_input:
                 grad_input = operator.input_gradient(grad_output, weight, geometry.input_shape, *options)
             if needs_weight:
@@ -87,8 +88,8 @@ def is_unwatched(tensor: Any) -> bool:
 def depthwise_conv(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, backend: str
 ) -> Tensor:
-    """`input` has a batch axis and is on the CPU or a CUDA device."""
-    device_type = "cuda" if input.is_cuda else "cpu"
+    """`input` has a batch axis."""
+    device_type = "cuda" if input.is_cuda else input.device.type
     if torch.is_autocast_enabled(device_type):
         input, weight, bias = operator.autocast(device_type, input, weight, bias)
     signature = (
@@ -107,7 +108,7 @@ def depthwise_conv(
             _calls.clear()
         call = _calls[signature] = _check(input, weight, bias, stride, padding, dilation, backend)
     convolution = call.convolution
-    if convolution.backend == "torch":
+    if convolution.is_plain_pytorch:
         backends.note_run("torch")
         output = definition.depthwise_conv(input, weight, bias, *call.options)
         return output.contiguous(memory_format=convolution.memory_format)

@@ -73,7 +73,7 @@ def _depthwise_conv(
         and eager.is_unwatched(input)
         and eager.is_unwatched(weight)
         and (bias is None or eager.is_unwatched(bias))
-        and (input.is_cuda or input.is_cpu)
+        and not input.is_meta
         and not torch._C._is_tracing()
         and not _is_transformed()
     ):
@@ -84,6 +84,11 @@ def _depthwise_conv(
 def _is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is active. Registered operators cannot serve those."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _is_exporting() -> bool:
+    # In PyTorch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
+    return torch.compiler._is_exporting_flag
 
 
 def _traceable(
@@ -99,7 +104,7 @@ def _traceable(
         return _by_definition(input, weight, bias, options, backend, "torch.func or forward-mode differentiation")
     # An exported graph holds only PyTorch's operators unless ours were asked for. So does a compiled one under
     # `torch`, unless it has to report that it ran.
-    if (torch.compiler.is_exporting() and backend in ("auto", "torch")) or (
+    if (_is_exporting() and backend in ("auto", "torch")) or (
         torch.compiler.is_compiling() and backend == "torch" and not backends.is_recording()
     ):
         return definition.depthwise_conv(input, weight, bias, *options)

@@ -21,9 +21,10 @@ def checked_groups(groups: int | None, in_channels: int, out_channels: int) -> i
 
 def check_channels(input: Tensor, axes: int, groups: int) -> None:
     """The functions would take an input with half the channels for a channel multiplier of 2."""
-    if not isinstance(input, Tensor) or input.dim() - axes not in (1, 2) or torch.jit.is_tracing():
+    if not isinstance(input, Tensor) or input.dim() - axes not in (1, 2):
         return
-    if input.shape[-axes - 1] != groups:
+    channels = input.shape[-axes - 1]  # a tensor under torch.jit.trace
+    if not isinstance(channels, Tensor) and channels != groups:
         raise ValueError(
             f"input must have {groups} channels, one for each of the groups, got shape {tuple(input.shape)}"
         )

@@ -82,6 +82,14 @@ def test_spellings_that_pytorch_takes(two):
     assert torch.equal(ops.depthwise_conv2d(**operands(), stride=two, padding=two, dilation=two), want)
 
 
+def test_wrong_argument_in_compiled_code():
+    torch.compiler.reset()
+    compiled = torch.compile(ops.depthwise_conv2d, backend="eager")
+    with pytest.raises(ValueError, match="stride"):
+        compiled(**operands(), stride=0)
+    assert compiled(**operands()).eq(10).all()
+
+
 def test_registered_operators_check_before_they_launch():
     input, weight, _ = operands().values()
     options = ([1, 1], [0, 0], [1, 1], False, "custom")

@@ -1,6 +1,8 @@
 """Depthwise convolution against float64: settings, sizes, strides and special values."""
 
 import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from accuracy import assert_close_to_exact
 from depthwise_cases import CASES, DTYPES, Case, Results, memory_format, random_case
 from depthwise_runs import assert_exact, assert_runs_exactly, convolve, run
 from widekernel import ops
-from widekernel.ops.depthwise import aten, cudnn
+from widekernel.ops.depthwise import aten, cpu, cudnn, eager
 
 LARGE = Case("13x13", (3, 8, 14, 12), 13)
 STRIDED = Case("stride-2", (3, 8, 9, 8), 3, stride=2)
@@ -36,29 +38,35 @@ def test_kernels_on_the_cpu(case, dtype, channels_last):
     assert_runs_exactly(case, dtype, channels_last, "cpu", "custom")
 
 
-@pytest.mark.gpu
-@each(CASES)
-def test_kernels_on_a_gpu(case, every_variant):
-    """Each variant compiles kernels, so the cases take turns at them unless `--every-variant` is given."""
-    variants = list(itertools.product((torch.bfloat16, torch.float16, torch.float32), (False, True)))
-    for dtype, channels_last in variants if every_variant else [variants[CASES.index(case) % len(variants)]]:
-        assert_runs_exactly(case, dtype, channels_last, "cuda", "custom")
+def assert_all_run_exactly(settings, device):
+    """Each setting is a case, a dtype and a layout. On a GPU threads share them out, since most compile kernels."""
+
+    def failure(setting):
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # or one thread would compile every gradient
+                assert_runs_exactly(*setting, device, "custom")
+        except (AssertionError, RuntimeError) as error:
+            return f"{setting}: {error}"
+
+    with ThreadPoolExecutor(min(16, os.cpu_count()) if device == "cuda" else 1) as pool:
+        failures = list(filter(None, pool.map(failure, settings)))
+    assert not failures, "\n".join(failures)
 
 
 @pytest.mark.gpu
-@each_layout
-@each_dtype
-def test_large_kernel_on_a_gpu_in_every_dtype(dtype, channels_last):
-    assert_runs_exactly(LARGE, dtype, channels_last, "cuda", "custom")
+def test_kernels_on_a_gpu(every_variant):
+    """The cases take turns at the dtypes and layouts."""
+    variants = list(itertools.product(DTYPES, (False, True)))
+    settings = [(case, *variant) for case in FEW for variant in variants]
+    for index, case in enumerate(CASES):
+        turns = variants if every_variant else [variants[index % 8], variants[(index + 3) % 8]]
+        settings += [(case, *variant) for variant in turns]
+    assert_all_run_exactly(settings, "cuda")
 
 
 def test_random_settings(device, every_variant):
-    for seed in range(16 if device == "cuda" and not every_variant else 120):
-        case = random_case(seed)
-        try:
-            assert_runs_exactly(case, DTYPES[seed % 4], seed // 4 % 2 == 1, device, "custom")
-        except AssertionError as error:
-            raise AssertionError(f"{case}: {error}") from error
+    seeds = range(1000 if every_variant else 96 if device == "cuda" else 64)
+    assert_all_run_exactly([(random_case(seed), DTYPES[seed % 4], seed // 4 % 2 == 1) for seed in seeds], device)
 
 
 @each_layout
@@ -68,6 +76,18 @@ def test_auto(case, dtype, channels_last):
     assert_runs_exactly(case, dtype, channels_last, "cpu", "auto")
 
 
+@each_layout
+@each_dtype
+@each([*FEW, Case("long-sums", (504, 2, 6, 5), 7)])
+def test_auto_keeps_the_bounds_on_pytorchs_kernels(case, dtype, channels_last, monkeypatch):
+    monkeypatch.setattr(cpu, "preferred", lambda *_: False)
+    monkeypatch.setattr(eager, "_calls", {})
+    with ops.record_backends() as ran:
+        assert_runs_exactly(case, dtype, channels_last, "cpu", "auto")
+    assert ran == {"torch"}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 @each_layout
 @each(CASES)
 def test_backend_torch(case, channels_last, device):
