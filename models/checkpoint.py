@@ -94,7 +94,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     if not isinstance(content, Mapping):
         raise ValueError(f"checkpoint {path} holds no state dict; save model.state_dict(), not the model")
-    weights = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
+    weights: Any = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
     state_dict = {_strip_prefixes(str(key)): value for key, value in weights.items() if isinstance(value, Tensor)}
     if not state_dict:
         raise ValueError(f"checkpoint {path} holds no weights; its entries are {list(content)[:10]}")

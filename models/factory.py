@@ -38,12 +38,13 @@ def create_model(
         **checkpoint.arguments_for(name),
         **{key: value for key, value in kwargs.items() if value is not None},
     }
-    model = timm.create_model(name, **{key: value for key, value in kwargs.items() if key not in _FEATURE_ARGUMENTS})
+    classifier_arguments = {key: value for key, value in kwargs.items() if key not in _FEATURE_ARGUMENTS}
+    model: Any = timm.create_model(name, **classifier_arguments)
     load_weights(model, checkpoint)
     if kwargs.get("features_only"):
         # timm's feature wrappers rename and drop layers, so the checked weights have to go in before it wraps.
-        overlay = {"state_dict": model.state_dict(), "first_conv": None}
-        model = timm.create_model(name, pretrained=True, **(kwargs | {"pretrained_cfg_overlay": overlay}))
+        kwargs["pretrained_cfg_overlay"] = {"state_dict": model.state_dict(), "first_conv": None}
+        model = timm.create_model(name, pretrained=True, **kwargs)
         model.pretrained_cfg.pop("state_dict")
     if description := checkpoint.description:
         model.pretrained_cfg.update(description.preprocessing)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torchmetrics.classification import MulticlassStatScores
 
 from ..models import Description
-from .config import OptimizerConfig
+from .config import TrainConfig
 from .task import Batch, Task
 
 
@@ -13,12 +13,12 @@ class Classification(Task):
     name = "classification"
     monitor = "top1"
 
-    def __init__(self, model: nn.Module, description: Description, recipe: OptimizerConfig | None = None) -> None:
-        super().__init__(model, description, recipe)
+    def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
+        super().__init__(model, description, config)
         self.counts = MulticlassStatScores(len(description.class_names), average="micro")
 
     def compute_loss(self, batch: Batch) -> Tensor:
-        assert self.recipe is not None
+        assert self.config is not None
         images, labels = batch
         try:
             logits = self.model(images)
@@ -26,7 +26,7 @@ class Classification(Task):
             if len(images) == 1:  # BatchNorm on a 1x1 map
                 raise ValueError(f"data.batch_size=1 is too small for this model and image size: {error}") from error
             raise
-        return F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
+        return F.cross_entropy(logits, labels, label_smoothing=self.config.optimizer.label_smoothing)
 
     def validation_step(self, batch: Batch) -> None:
         images, labels = batch

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import reduce
 from typing import Any, TypeVar, cast
@@ -73,11 +73,12 @@ def _explain(error: Exception, name: str, arguments: Sequence[str]) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return f"unknown {group} {option!r}; choose from {', '.join(error.options)}"
-    known = list(_keys(cast(dict, OmegaConf.to_container(hydra.compose(name)))))
+    defaults = cast(dict, OmegaConf.to_container(hydra.compose(name)))
+    known = [*defaults, *flatten(defaults)]
     for key, _, _ in (argument.partition("=") for argument in arguments):
-        if key.startswith("model.arguments.") and "model.arguments" in known:
+        if key.startswith("model.arguments.") and "model" in known:
             return f"{key} is not in the config; add it with +{key}=..."
-        if (key := key.lstrip("+")) not in known and not key.startswith("model.arguments."):
+        if (key := key.lstrip("+")) not in known and not ("model" in known and key.startswith("model.arguments")):
             close = difflib.get_close_matches(key, known, n=1)
             return f"unknown key {key!r}" + (f"; did you mean {close[0]}?" if close else "")
     culprit = getattr(error, "full_key", None) or getattr(error, "override", None)
@@ -85,8 +86,12 @@ def _explain(error: Exception, name: str, arguments: Sequence[str]) -> str:
     return f"{culprit}: {reason}" if culprit else reason
 
 
-def _keys(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """A nested config under dotted keys."""
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
-        yield prefix + key
         if isinstance(value, Mapping):
-            yield from _keys(value, f"{prefix}{key}.")
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat

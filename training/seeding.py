@@ -1,11 +1,16 @@
-"""Gives each epoch its own seed. Lightning saves no random state, and this way a resumed run needs none."""
+"""Gives each epoch its own seeds. Lightning saves no random state, and this way a resumed run needs none."""
 
 import numpy as np
 from lightning import Callback, LightningModule, Trainer, seed_everything
 
 
-def epoch_seed(seed: int, epoch: int) -> int:
-    return int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0])
+def sample_order(seed: int, epoch: int, count: int) -> list[int]:
+    return np.random.default_rng([seed, epoch]).permutation(count).tolist()
+
+
+def seed_process(seed: int, epoch: int, worker: int = -1) -> None:
+    """Seed Python, NumPy and PyTorch in a loader's worker, or by default in the main process."""
+    seed_everything(int(np.random.SeedSequence([seed, epoch, worker + 2]).generate_state(1)[0]), verbose=False)
 
 
 class SeedEachEpoch(Callback):
@@ -13,5 +18,4 @@ class SeedEachEpoch(Callback):
         self.seed = seed
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # The epoch's seed orders its samples; its successor keeps augmentation and dropout independent of that order.
-        seed_everything((epoch_seed(self.seed, trainer.current_epoch) + 1) % 2**32, verbose=False)
+        seed_process(self.seed, trainer.current_epoch)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..models import Description
 from ..models.checkpoint import DESCRIPTION_KEY
-from .config import OptimizerConfig
+from .config import TrainConfig
 
 Batch = tuple[Tensor, Tensor]
 
@@ -21,11 +21,11 @@ class Task(LightningModule):
 
     monitor: str  # the entry of `scores` that picks the best checkpoint; higher is better
 
-    def __init__(self, model: nn.Module, description: Description, recipe: OptimizerConfig | None = None) -> None:
+    def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__()
         self.model = model
         self.description = description
-        self.recipe = recipe
+        self.config = config  # None when only scoring
         self.scores: dict[str, float] = {}
         self.trained_samples = 0
         self.training_seconds = 0.0
@@ -34,23 +34,26 @@ class Task(LightningModule):
         raise NotImplementedError
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        assert self.recipe is not None
-        optimizer = create_optimizer_v2(self.model, self.recipe.name, self.recipe.lr, self.recipe.weight_decay)
-        trainer = self.trainer
-        trainer.fit_loop.setup_data()  # counts the batches
-        epochs = trainer.max_epochs or -1
-        steps = epochs * int(trainer.num_training_batches) if epochs > 0 else trainer.max_steps
-        warmup = int(steps * self.recipe.warmup_fraction)
+        assert self.config is not None
+        recipe, limits = self.config.optimizer, self.config.trainer
+        optimizer = create_optimizer_v2(self.model, recipe.name, recipe.lr, recipe.weight_decay)
+        self.trainer.fit_loop.setup_data()  # counts the batches
+        steps_per_epoch = int(self.trainer.num_training_batches)
+        steps = limits.max_epochs * steps_per_epoch if limits.max_epochs > 0 else limits.max_steps
+        warmup = int(steps * recipe.warmup_fraction)
         # Kept from Lightning, which would restore the old length into a resumed run that was given more epochs.
         self.schedule = CosineLRScheduler(
             optimizer,
             t_initial=steps - warmup,
             warmup_t=warmup,
-            warmup_lr_init=self.recipe.lr / (warmup + 1),
+            warmup_lr_init=recipe.lr / (warmup + 1),
             warmup_prefix=True,
             t_in_epochs=False,
         )
         return optimizer
+
+    def on_train_start(self) -> None:
+        self._stop_at_step_limit()
 
     def on_train_epoch_start(self) -> None:
         self._clock = time.perf_counter()
@@ -75,8 +78,12 @@ class Task(LightningModule):
         self.training_seconds += now - self._clock
         self.trained_samples += len(batch[0])
         self._clock = now
-        if self.global_step == self.trainer.max_steps:
-            self.trainer.should_stop = True  # only then does Lightning validate an unfinished epoch
+        self._stop_at_step_limit()
+
+    def _stop_at_step_limit(self) -> None:
+        assert self.config is not None
+        if 0 < self.config.trainer.max_steps <= self.global_step:
+            self.trainer.should_stop = True  # Lightning still validates the unfinished epoch
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Under the model's own keys, so that timm and plain PyTorch can load the file too.

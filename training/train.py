@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning import Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from timm.optim import list_optimizers
 
 from ..models import Description, create_model, read_checkpoint
@@ -19,6 +19,7 @@ from .data.module import ImageData, read_splits
 from .data.preprocessing import resolve_preprocessing
 from .evaluate import report, score
 from .overrides import compose, split_overrides, to_yaml
+from .resuming import checkpoint_to_resume
 from .run_folder import RunFolder
 from .run_log import run_log
 from .seeding import SeedEachEpoch
@@ -31,17 +32,15 @@ logger = logging.getLogger(__name__)
 def train(arguments: Sequence[str]) -> dict[str, Any]:
     """Run `train.py` with these `key=value` arguments and return its metrics."""
     config = compose("train", TrainConfig, split_overrides(arguments))
-    if config.resume and config.output_dir is None:
-        raise ValueError("resume=true needs output_dir, the folder of the run to continue")
 
     with run_log() as log_to, use_backend(config.backend), record_backends() as backends:
         # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
+        resume_from = checkpoint_to_resume(config)
         splits = read_splits(config.data)
         seed_everything(config.seed, verbose=False)
-        task = _build_task(config, splits.class_names)
+        task = _build_task(config, splits.class_names, resume_from or config.model.checkpoint)
         check_trainer(config.trainer)
         folder = RunFolder.claim(config.output_dir, resume=config.resume)
-        resume_from = _checkpoint_to_resume(folder, task.description)
         config.output_dir = str(folder.path)
         folder.write_config(to_yaml(config))
         folder.metrics.unlink(missing_ok=True)  # it would soon describe a replaced checkpoint
@@ -76,13 +75,13 @@ def train(arguments: Sequence[str]) -> dict[str, Any]:
     return metrics
 
 
-def _build_task(config: TrainConfig, class_names: list[str]) -> Task:
+def _build_task(config: TrainConfig, class_names: list[str], weights: str | Path | None) -> Task:
     if config.optimizer.name not in (optimizers := list_optimizers()):
         raise ValueError(
             f"unknown optimizer.name {config.optimizer.name!r}; timm has {', '.join(map(str, optimizers))}"
         )
     name = config.model.name
-    checkpoint = read_checkpoint(config.model.checkpoint) if config.model.checkpoint else None
+    checkpoint = read_checkpoint(weights) if weights else None
     inherited = checkpoint.arguments_for(name) if checkpoint else {}
     arguments = inherited | config.model.arguments | {"num_classes": len(class_names)}
     try:
@@ -97,41 +96,13 @@ def _build_task(config: TrainConfig, class_names: list[str]) -> Task:
         preprocessing=resolve_preprocessing(model, config.data, arguments.get("in_chans")),
         data={"name": config.data.name, "root": config.data.root, "batch_size": config.data.batch_size},
     )
-    return Classification(model, description, config.optimizer)
-
-
-def _checkpoint_to_resume(folder: RunFolder, description: Description) -> Path | None:
-    """The folder's last checkpoint, if it has one and these settings describe the same run."""
-    path = folder.last_checkpoint
-    if not path.exists():
-        if folder.metrics.exists():
-            raise FileNotFoundError(f"cannot resume: {folder.path} holds a finished run, but {path} does not exist")
-        return None
-    saved, now = (_identity(entry) for entry in (read_checkpoint(path).require_description(), description))
-    for key in saved:
-        if saved[key] != now[key]:
-            raise ValueError(
-                f"cannot resume {folder.path}: its {key} is {saved[key]}, but these arguments give {now[key]}; "
-                f"repeat the settings in {folder.config.name}"
-            )
-    logger.info("resuming from %s", path)
-    return path
-
-
-def _identity(description: Description) -> dict[str, Any]:
-    """What has to stay the same within a run. The data may move."""
-    return {
-        "model.name": description.model_name,
-        "model.arguments": description.model_arguments,
-        "data": description.data["name"],
-        "data.batch_size": description.data["batch_size"],
-        "list of classes": description.class_names,
-        **description.preprocessing,
-    }
+    return Classification(model, description, config)
 
 
 def _fit(trainer: Trainer, task: Task, data: ImageData, resume_from: Path | None) -> None:
     try:
         trainer.fit(task, datamodule=data, ckpt_path=resume_from, weights_only=True)
+    except MisconfigurationException as error:  # such as resuming with fewer epochs than are done
+        raise ValueError(f"check the trainer settings: {error}") from error
     except SIGTERMException as error:  # a SystemExit that would report success
         raise InterruptedError("stopped by SIGTERM; continue with resume=true") from error

@@ -12,6 +12,8 @@ from .config import TrainerConfig
 
 def build_trainer(config: TrainerConfig, **options: Any) -> Trainer:
     settings = asdict(config)
+    # The task stops itself. Given a step limit, Lightning skips the start-of-epoch hooks on resuming.
+    settings.pop("max_steps", None)
     if config.precision == "auto":
         on_gpu = config.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
         has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)

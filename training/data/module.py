@@ -1,14 +1,15 @@
 """Batches of labelled images for Lightning."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset
 
 from ..config import DataConfig
-from ..seeding import epoch_seed
+from ..seeding import sample_order, seed_process
 from . import fashion_mnist
 from .labelled import LabelledImages, Splits
 from .preprocessing import Preprocess
@@ -47,12 +48,19 @@ class ImageData(LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         """Called for every epoch, so that its order depends on nothing but the seed and its number."""
         assert self.trainer is not None
-        generator = torch.Generator().manual_seed(epoch_seed(self.seed, self.trainer.current_epoch))
+        epoch = self.trainer.current_epoch
+        order = sample_order(self.seed, epoch, len(self.train_set))
         # BatchNorm cannot train on one value per channel: a lone image is drawn twice, and a last batch of one dropped.
-        count = max(len(self.train_set), 2)
-        sampler = RandomSampler(self.train_set, num_samples=count, generator=generator)
-        drop_last = count % self.config.batch_size == 1
-        return self._loader(self.train_set, sampler=sampler, generator=generator, drop_last=drop_last)
+        if len(order) == 1:
+            order *= 2
+        return self._loader(
+            self.train_set,
+            sampler=order,
+            drop_last=len(order) % self.config.batch_size == 1,
+            worker_init_fn=partial(seed_process, self.seed, epoch),
+            # Starting a loader draws a number, and Lightning starts it once less on resuming.
+            generator=torch.Generator(),
+        )
 
     def val_dataloader(self) -> DataLoader:
         return self._loader(self.validation_set)
