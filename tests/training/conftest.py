@@ -1,0 +1,57 @@
+import gzip
+import struct
+
+import pytest
+from widekernel.cli.main import main
+from widekernel.media.idx import read_idx
+from widekernel.training.data.fashion_mnist import SAMPLE_FOLDER
+
+
+@pytest.fixture(scope="session")
+def write_data():
+    """Writes the first few images of the bundled sample to a folder."""
+    arrays = {path.stem: read_idx(path) for path in SAMPLE_FOLDER.glob("*.gz")}
+
+    def write(folder, train=24, validation=11, gzipped=False):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, array in arrays.items():
+            array = array[: train if name.startswith("train") else validation]
+            content = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
+            (folder / (name + ".gz" * gzipped)).write_bytes(gzip.compress(content) if gzipped else content)
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def quick(write_data, tmp_path_factory):
+    """Arguments for a run of three steps an epoch, whose last maps are 1x1."""
+    return [
+        f"data.root={write_data(tmp_path_factory.mktemp('data'))}",
+        "data.image_size=32",
+        "data.batch_size=8",
+        "+model.arguments.widths=[8,8,8,8]",
+        "trainer.max_epochs=1",
+        "trainer.accelerator=cpu",
+        "trainer.log_every_n_steps=1",
+        "trainer.enable_progress_bar=false",
+    ]
+
+
+@pytest.fixture(autouse=True)
+def work_in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("WIDEKERNEL_TRACEBACK", raising=False)
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that has to fail, and returns its one line of error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(list(arguments)) != 0
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run
