@@ -52,3 +52,7 @@ def divisor(value: int) -> tuple[int, int, int]:
     shift = (value - 1).bit_length()
     multiplier = (((1 << shift) - value) << 32) // value + 1
     return value, multiplier - (multiplier >> 31 << 32), shift
+
+
+def divisors(*values: int) -> tuple[int, ...]:
+    return tuple(field for value in values for field in divisor(value))

@@ -3,95 +3,116 @@
 //   G(c, q, r)[j, i] = sum over images, frames and rows (n, f, o) of  dy[n, c, f, o, j] * x[n, c, f + q - pad, o + r - pad, i]
 //   dw[c, q, r, s]   = the sum of G(c, q, r) along its diagonal i - j = s - pad
 //
-// Tiles of G on one diagonal share an accumulator. The K side of the MMA is an item (see patch.cuh).
+// Tiles of G on one diagonal share an accumulator. The K side of the MMA is an item (see patch.cuh), and the
+// M side is a pair of dy's rows, so the two halves of an accumulator belong to neighbouring kernel rows.
 //
-// A block owns a few channels and every gridDim.y-th patch. A warp takes one task at a time: TAP_ROWS kernel
-// rows of one channel, over one slice of the items. Each task has its own totals, so there are no atomics.
+// A block owns a few channels and every gridDim.y-th patch. A warp takes one task at a time: SHIFTS shifts
+// of one channel, over one slice of the items. Each task has its own totals, so there are no atomics.
 // With gridDim.y > 1 a block writes its share to `shares`, for sum_shares.cu to add up.
 //
 // Shared memory: zeros, totals, a scratch band per warp, one or two patches of x and dy.
-// Compile-time settings: those of patch.cuh, and TAP_ROWS.
+// Compile-time settings: those of patch.cuh, and SHIFTS.
 
 #include "staging.cuh"
 
 using OutLayout = Layout<TILES, Operand>;
 
-constexpr int PAIRS = (TILES + 1) / 2;  // of dy's tiles: the M side
-constexpr int DIAGONALS = BAND_TILES + 1;
-constexpr int SCRATCH_PITCH = (DIAGONALS | 1) * 8;  // zeros follow each row; an odd count of tiles avoids bank conflicts
+constexpr int SCRATCH_PITCH = (BAND_TILES + 1 | 1) * 8;  // zeros follow each row; an odd count avoids bank conflicts
 constexpr int SCRATCH_FLOATS = 8 * SCRATCH_PITCH + 8;
 
-using Band = float[DIAGONALS][4];
-using InRow = u32[2 * IN_TILES];
-using OutRow = u32[4 * PAIRS];
+using Bands = float[SHIFTS][BAND_TILES][4];
 
 struct Shape {
   Patching patching;
-  Divisor row_groups, kernel_frames, slices;
+  Divisor shift_groups, slices, kernel_frames, kernel_height, kernel_width;
   int total_bytes;
 };
 
-__device__ __forceinline__ void clear(Band (&bands)[TAP_ROWS]) {
+__device__ __forceinline__ void clear(Bands& bands) {
 #pragma unroll
-  for (int i = 0; i < TAP_ROWS * DIAGONALS * 4; i++) bands[i / (DIAGONALS * 4)][i / 4 % DIAGONALS][i % 4] = 0;
+  for (int i = 0; i < SHIFTS * BAND_TILES * 4; i++) bands[i / (BAND_TILES * 4)][i / 4 % BAND_TILES][i % 4] = 0;
 }
 
-__device__ __forceinline__ void read_gradient_row(OutRow& to, const char* row) {
+// Every row of x that is loaded meets all the pairs of dy's rows that the task's shifts bring to it.
+__device__ __forceinline__ void multiply_item(Bands& bands, const InputRows& rows, const char* gradient, int first_shift) {
+  u32 dy[ROW_PAIRS][TILES][4];
 #pragma unroll
-  for (int pair = 0; pair < TILES / 2; pair++) load_matrices<4, true>(to + 4 * pair, row + 32 * pair + 2 * (threadIdx.x & 8));
-  if constexpr (TILES % 2) {
-    u32* last = to + 4 * (PAIRS - 1);
-    load_matrices<4, true>(last, row + 32 * (PAIRS - 1));
-    last[1] = last[3] = 0;
-  }
-}
-
-__device__ __forceinline__ void multiply_rows(Band& band, const OutRow& dy, const InRow& x) {
+  for (int row = 0; row < ROWS + SHIFTS - 2; row++) {
+    if (row < ROWS && row % 2 == 0) {
 #pragma unroll
-  for (int pair = 0; pair < PAIRS; pair++) {
-    const u32* a = dy + 4 * pair;
+      for (int out = 0; out < TILES; out++) load_matrices<4, true>(dy[row / 2][out], gradient + row * OutLayout::ROW_BYTES + 16 * out);
+    }
+    u32 x[2 * IN_TILES];
+    const char* source = rows[first_shift + row];
 #pragma unroll
-    for (int d = 0; d < DIAGONALS; d++) {
-      const int tile = 2 * pair + d - LEFT + HALO_LEFT;
-      const bool needed = d < BAND_TILES || 2 * pair + 1 < TILES;  // the last diagonal serves only a pair's second tile
-      if (needed && tile >= 0 && tile < IN_TILES) mma_k16<Operand>(band[d], a[0], a[1], a[2], a[3], x[2 * tile], x[2 * tile + 1]);
+    for (int in = 0; in + 1 < IN_TILES; in += 2) load_matrices<4, true>(x + 2 * in, source + 16 * in + (threadIdx.x & 16));
+    if constexpr (IN_TILES % 2) load_matrices<2, true>(x + 2 * IN_TILES - 2, source + 16 * (IN_TILES - 1));
+#pragma unroll
+    for (int out = 0; out < TILES; out++) {
+#pragma unroll
+      for (int i = 0; i < ROW_PAIRS * BAND_TILES; i++) {
+        const int m = i / BAND_TILES, b = i % BAND_TILES, in = in_tile(out, b);
+        if (!within(row - 2 * m, SHIFTS) || !within(in, IN_TILES)) continue;
+        const u32* a = dy[m][out];
+        mma_k16<Operand>(bands[row - 2 * m][b], a[0], a[1], a[2], a[3], x[2 * in], x[2 * in + 1]);
+      }
     }
   }
 }
 
-// Every row of x that is loaded meets up to TAP_ROWS rows of dy.
-__device__ __forceinline__ void multiply_item(Band (&bands)[TAP_ROWS], const RowReader& reader, const char* gradient, int first_row) {
-  OutRow dy[ROWS];
+// Adds to the task's totals of kernel rows first_shift - 1 to first_shift + SHIFTS - 1. Each row's band passes
+// through scratch memory, where a lane adds up one diagonal.
+__device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands, float* scratch, const Patching& p, int first_shift) {
+  const int lane = threadIdx.x % 32, first_diagonal = p.padding.width - 8 * LEFT;
+  const int tap = max(0, first_diagonal - 7) + lane, taps_left = min(p.kernel.width, first_diagonal + 8 * BAND_TILES) - tap;
+  const float* diagonal = scratch + tap - first_diagonal;
+  float* cells = scratch + lane / 4 * SCRATCH_PITCH + lane % 4 * 2;
+  totals += tap;
 #pragma unroll
-  for (int row = 0; row < ROWS + TAP_ROWS - 1; row++) {
-    InRow x;
-    if (row < ROWS) read_gradient_row(dy[row], gradient + row * OutLayout::ROW_BYTES);
-    reader.read<true>(x, first_row + row);
+  for (int i = 0; i <= SHIFTS; i++, totals += p.kernel.width) {
+    if (!within(first_shift + i - 1, p.kernel.height)) continue;
 #pragma unroll
-    for (int r = TAP_ROWS - 1; r >= 0; r--) {
-      if (row - r >= 0 && row - r < ROWS) multiply_rows(bands[r], dy[row - r], x);
+    for (int b = 0; b < BAND_TILES; b++) {
+      Vector<f32, 2> pair;
+#pragma unroll
+      for (int e = 0; e < 2; e++) {
+        pair.at[e] = i == 0 ? bands[0][b][2 + e] : i == SHIFTS ? bands[SHIFTS - 1][b][e] : bands[i - 1][b][e] + bands[i][b][2 + e];
+      }
+      store(cells + 8 * b, pair);
     }
+    __syncwarp();
+#pragma unroll
+    for (int s = 0; s < 8 * BAND_TILES + 7; s += 32) {
+      if (s >= taps_left) break;
+      float sum = totals[s];
+#pragma unroll
+      for (int j = 0; j < 8; j++) sum += diagonal[j * (SCRATCH_PITCH + 1) + s];
+      totals[s] = sum;
+    }
+    __syncwarp();
   }
 }
 
-// Folds the band's lower eight rows onto its upper eight, then lets each lane add up one diagonal.
-__device__ __forceinline__ void add_diagonals(float* totals, const Band& band, float* scratch, const Patching& p) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int d = 0; d < BAND_TILES; d++) {
-    store(scratch + lane / 4 * SCRATCH_PITCH + 8 * d + lane % 4 * 2,
-          Vector<f32, 2>{band[d][0] + band[d + 1][2], band[d][1] + band[d + 1][3]});
-  }
-  __syncwarp();
-  const int centre = p.padding.width - 8 * LEFT;
-#pragma unroll 1
-  for (int s = max(0, centre - 7) + lane; s < min(p.kernel.width, centre + 8 * BAND_TILES); s += 32) {
+// A tap's total lies in one task of each slice, or in two where their kernel rows overlap.
+__device__ __forceinline__ void store_totals(Element* dw, float* shares, const float* totals, const Shape& shape) {
+  const Patching& p = shape.patching;
+  const int width = p.kernel.width, taps = p.kernel.frames * p.kernel.height * width, first = first_channel(p) * taps;
+  const int frame_floats = shape.shift_groups.value * (SHIFTS + 1) * width;
+  const int slice_floats = own_channels(p) * p.kernel.frames * frame_floats;
+#pragma unroll 2
+  for (int tap = threadIdx.x; tap < own_channels(p) * taps; tap += blockDim.x) {
+    int frame = tap;
+    const int column = shape.kernel_width.split(frame);
+    const u32 row = shape.kernel_height.split(frame);
+    const float* total = totals + frame * frame_floats + (row + row / SHIFTS + 1) * width + column;
     float sum = 0;
-#pragma unroll
-    for (int j = 0; j < 8; j++) sum += scratch[j * (SCRATCH_PITCH + 1) + s - centre];
-    totals[s] += sum;
+#pragma unroll 1
+    for (int slice = 0; slice < shape.slices.value; slice++, total += slice_floats) {
+      sum += row % SHIFTS == SHIFTS - 1 ? total[0] + total[width] : total[0];
+    }
+    if (shares) shares[i64(blockIdx.y) * p.channels * taps + first + tap] = sum;
+    else dw[first + tap] = narrow<Element>(sum);
   }
-  __syncwarp();
 }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
@@ -100,8 +121,7 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
   const Patching& p = shape.patching;
   const int lane = threadIdx.x % 32, warp = warp_index(), warps = blockDim.x / 32;
   const int turns = block_turns(p), channels = own_channels(p), units = out_units(p);
-  const int taps = p.kernel.frames * p.kernel.height * p.kernel.width;
-  const int tasks = channels * p.kernel.frames * shape.row_groups.value * shape.slices.value;
+  const int tasks = channels * p.kernel.frames * shape.shift_groups.value * shape.slices.value;
   float* totals = reinterpret_cast<float*>(shared_memory() + ZERO_BYTES);
   float* scratch = totals + shape.total_bytes / 4 + warp * SCRATCH_FLOATS + 8;
   const int buffers = ZERO_BYTES + shape.total_bytes + (warps * SCRATCH_FLOATS + 8) * 4;
@@ -109,7 +129,7 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
   const int buffer_bytes = input_bytes + p.block_channels * PARTS * p.out.plane_bytes;
   clear_shared(0, buffers);
 
-  Band bands[TAP_ROWS] = {};
+  Bands bands = {};
 #pragma unroll 1
   for (int next = 0; next < turns + p.lookahead; next++) {
     if (next < turns) {
@@ -131,7 +151,7 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
 #pragma unroll 1
     for (int task = warp; task < tasks; task += warps) {
       int channel = task;
-      const int first_row = shape.row_groups.split(channel) * TAP_ROWS;
+      const int first_shift = shape.shift_groups.split(channel) * SHIFTS;
       const int q = VOLUME ? shape.kernel_frames.split(channel) : 0;
       const int slice = shape.slices.split(channel);
 #pragma unroll 1
@@ -141,30 +161,21 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
 #pragma unroll 1
         for (int item = slice; 16 * item < units; item += shape.slices.value) {
           const Reach reach(p, patch, item);
-          if (first_row >= reach.end_row || first_row + TAP_ROWS <= reach.first_row) continue;
+          if (first_shift >= reach.end_shift || first_shift + SHIFTS <= reach.first_shift) continue;
           if (q < reach.first_frame || q >= reach.end_frame) continue;
           const int dy_unit = 16 * item + lane / 16 * 8 + lane % 8;
-          const int dy_at = dy_plane + dy_unit * OutLayout::UNIT_BYTES;
-          multiply_item(bands, RowReader(p, patch, Unit(p, 16 * item + lane % 16), x_plane, q),
-                        shared_memory() + (dy_unit < units ? dy_at : dy_at & 0x70), first_row);
+          const int dy_at = dy_plane + dy_unit * OutLayout::UNIT_BYTES + lane / 8 % 2 * OutLayout::ROW_BYTES;
+          multiply_item(bands, InputRows(p, patch, Unit(p, 16 * item + lane % 16), x_plane, q),
+                        shared_memory() + (dy_unit < units ? dy_at : dy_at & 0x70), first_shift);
         }
       }
       if (keep_sums) continue;
-      float* own = totals + (slice * channels + channel) * taps + (q * p.kernel.height + first_row) * p.kernel.width;
-#pragma unroll
-      for (int r = 0; r < TAP_ROWS; r++) {
-        if (first_row + r < p.kernel.height) add_diagonals(own + r * p.kernel.width, bands[r], scratch, p);
-      }
+      const int frame = (slice * channels + channel) * p.kernel.frames + q;
+      const int group = frame * shape.shift_groups.value + first_shift / SHIFTS;
+      add_diagonals(totals + group * (SHIFTS + 1) * p.kernel.width, bands, scratch, p, first_shift);
       clear(bands);
     }
     __syncthreads();
   }
-
-  const i64 first = i64(first_channel(p)) * taps;
-  for (int tap = threadIdx.x; tap < channels * taps; tap += blockDim.x) {
-    float sum = 0;
-    for (int slice = 0; slice < shape.slices.value; slice++) sum += totals[slice * channels * taps + tap];
-    if (shares) shares[i64(blockIdx.y) * p.channels * taps + first + tap] = sum;
-    else dw[first + tap] = narrow<Element>(sum);
-  }
+  store_totals(dw, shares, totals, shape);
 }

@@ -3,6 +3,7 @@
 //   y[n, c, o] = bias[c] + sum over taps t of  x[n, c / multiplier, o * stride + t * dilation - padding] * w[c, t]
 //
 // Runs (see runs.cuh) lie in y, and each kernel row reads one window of x.
+// Compile-time settings: those of runs.cuh, and TAP_ROWS: 1, or the kernel's height to load all its rows at once.
 
 #include "runs.cuh"
 
@@ -31,11 +32,14 @@ direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, con
 #pragma unroll 1
     for (int q = frames.first; q < frames.end; q++) {
 #pragma unroll 1
-      for (int r = rows.first; r < rows.end; r++) {
+      for (int first = TAP_ROWS > 1 ? 0 : rows.first; first < (TAP_ROWS > 1 ? 1 : rows.end); first++) {
 #pragma unroll 1
         for (int s = 0; s < width; s += TAPS) {
+#pragma unroll
+         for (int r = first; r < first + TAP_ROWS; r++) {
           const Window<(RUN - 1) * STRIDE + (TAPS - 1) * DILATION + 1> window(
-              maps, frame + q * shape.dilation.frames, row + r * shape.dilation.height, column + s * DILATION);
+              maps, frame + q * shape.dilation.frames, row + r * shape.dilation.height, column + s * DILATION,
+              TAP_ROWS == 1 || (r >= rows.first && r < rows.end));
 #pragma unroll
           for (int t = 0; t < TAPS; t++) {
             if (s + t >= width) break;
@@ -44,6 +48,7 @@ direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, con
 #pragma unroll
             for (int i = 0; i < RUN * LANES; i++) sums[i] += window(i / LANES * STRIDE + t * DILATION, i % LANES) * tap[i % LANES];
           }
+         }
         }
       }
     }

@@ -12,27 +12,39 @@
 constexpr int LOWEST = -(((TAPS - 1) * DILATION - PHASE + STRIDE * STRIDE) / STRIDE - STRIDE);
 constexpr int HIGHEST = (PHASE + RUN - 1) / STRIDE;
 
-// Visits the taps of one axis that reach position `padded` of the padded input, with their output positions.
-// Lanes skip straight to their own taps, so rows of unlike parity do not wait for each other.
-template <class Visit>
-__device__ __forceinline__ void visit_taps(int padded, const Divisor& stride, int dilation, int taps, int size, Visit visit) {
-#pragma unroll 1
-  for (int tap = 0;; tap++) {
-    int position;
-#pragma unroll 1
-    for (;; tap++) {
-      position = padded - tap * dilation;
-      if (tap >= taps || position < 0) return;
-      if (stride.split(position) == 0 && position < size) break;
+// The taps of one axis that reach position `padded` of the padded input: every `period.taps`-th from `tap` on, at
+// output positions falling from `position`. Rows of unlike parity thus take the same steps.
+struct Meeting {
+  int tap, position;
+
+  __device__ __forceinline__ Meeting(int padded, const Divisor& stride, int dilation, int taps, int size) {
+    if (dilation == 1) {
+      position = padded;
+      tap = stride.split(position);
+      const int beyond = max(0, position - size + 1);
+      tap += beyond * stride.value, position -= beyond;
+      return;
     }
-    visit(tap, position);
+#pragma unroll 1
+    for (tap = 0, position = -1; tap < taps; tap++) {
+      position = padded - tap * dilation;
+      if (position < 0 || (stride.split(position) == 0 && position < size)) break;
+    }
   }
-}
+};
+
+struct Period { int taps, positions; };
+
+struct PeriodicShape {
+  Shape shape;
+  Period frames, rows;
+};
 
 // The unused bias gives it the signature of banded_forward, which computes the same at stride 1.
 extern "C" __global__ void __launch_bounds__(256)
 direct_input_gradient(const Element* __restrict__ dy, const Element* __restrict__ w, const Element*, Element* __restrict__ dx,
-                      const Shape shape) {
+                      const PeriodicShape periodic) {
+  const Shape& shape = periodic.shape;
   const int multiplier = shape.multiplier.value, width = WHOLE_ROW ? TAPS : shape.kernel.width;
   const Share share(shape, blockIdx.x);
   const Weights weights(w, shape, share, multiplier);
@@ -40,13 +52,17 @@ direct_input_gradient(const Element* __restrict__ dy, const Element* __restrict_
 #pragma unroll 1
   for (u32 index = share.first; index < share.end; index += share.step) {
     const Run run(shape, index);
+    const Meeting rows(run.row + shape.padding.height, shape.row_stride, shape.dilation.height, shape.kernel.height, shape.source.height);
+    const Meeting frames(run.frame + shape.padding.frames, shape.frame_stride, shape.dilation.frames, shape.kernel.frames, shape.source.frames);
     Real sums[RUN * LANES] = {};
 #pragma unroll 1
     for (int m = 0; m < multiplier; m++) {
       const Maps<const Element> maps(dy, shape.source, shape.channels * multiplier, run.image, share.channel * multiplier + m);
-      const auto add_frame = [&](int q, int frame) {
-        visit_taps(run.row + shape.padding.height, shape.row_stride, shape.dilation.height, shape.kernel.height,
-                   shape.source.height, [&](int r, int row) {
+#pragma unroll 1
+      for (int q = VOLUME ? frames.tap : 0, frame = VOLUME ? frames.position : 0; q < shape.kernel.frames && frame >= 0;
+           q += periodic.frames.taps, frame -= periodic.frames.positions) {
+#pragma unroll 1
+        for (int r = rows.tap, row = rows.position; r < shape.kernel.height && row >= 0; r += periodic.rows.taps, row -= periodic.rows.positions) {
 #pragma unroll 1
           for (int s = 0; s < width; s += TAPS) {
             const int padded = run.column + shape.padding.width - s * DILATION - PHASE;
@@ -64,13 +80,8 @@ direct_input_gradient(const Element* __restrict__ dy, const Element* __restrict_
               }
             }
           }
-        });
-      };
-      if constexpr (VOLUME) {
-        visit_taps(run.frame + shape.padding.frames, shape.frame_stride, shape.dilation.frames, shape.kernel.frames,
-                   shape.source.frames, add_frame);
-      } else {
-        add_frame(0, 0);
+        }
+        if (!VOLUME) break;
       }
     }
     store_run(dx, sums, shape, run, share.channel);

@@ -6,6 +6,10 @@
 // an item: 16 neighbouring units. So a large batch fills the MMA with images and a small one with
 // strips, and a unit's odd count of 16-byte pieces spreads either over all banks.
 //
+// Rows meet the MMA in pairs, eight columns at a time, which follows the band more closely than sixteen columns
+// of one row. Output rows o and o + 1, with o even, meet input row o + s - padding through kernel rows s and
+// s - 1. So a kernel of height K has K + 1 such shifts s.
+//
 // fp32 is cut into three bf16 parts, a plane each, whose six largest products give fp32 accuracy.
 //
 // Compile-time settings:
@@ -14,7 +18,8 @@
 //   TILES        a patch's output columns, in eights
 //   LEFT, RIGHT  how many tiles the kernel reaches to either side
 //   HALO         whether a row spans several patches, which then hold their neighbours' edges too
-//   ROWS, MAX_THREADS
+//   ROWS         even
+//   MAX_THREADS  limits the registers
 #pragma once
 
 #include "extent.cuh"
@@ -26,6 +31,7 @@ using Operand = OperandOf<Element>::Type;
 constexpr int PARTS = same_type<Element, f32> ? 3 : 1;
 constexpr int PRODUCTS = PARTS * (PARTS + 1) / 2;
 constexpr int BAND_TILES = LEFT + 1 + RIGHT;
+constexpr int ROW_PAIRS = ROWS / 2;
 constexpr int HALO_LEFT = HALO ? LEFT : 0;
 constexpr int IN_TILES = HALO ? TILES + LEFT + RIGHT : TILES;
 
@@ -43,7 +49,7 @@ struct Layout {
 using InLayout = Layout<IN_TILES, Operand>;
 
 // Shared memory opens with a unit of zeros, long enough to start in any bank. It stands in for padding.
-constexpr int ZERO_BYTES = (ROWS * InLayout::ROW_BYTES + 255) / 128 * 128;
+constexpr int ZERO_BYTES = ((ROWS < 4 ? 4 : ROWS) * InLayout::ROW_BYTES + 255) / 128 * 128;
 
 // A tensor's size, and how much of it a patch holds.
 struct Side {
@@ -110,17 +116,17 @@ struct Unit {
   }
 };
 
-// The kernel frames and rows through which an item meets more than padding.
+// The kernel frames and shifts through which an item meets more than padding.
 struct Reach {
-  int first_frame = 0, end_frame = 1, first_row, end_row;
+  int first_frame = 0, end_frame = 1, first_shift, end_shift;
 
   __device__ __forceinline__ Reach(const Patching& p, const Patch& patch, int item) {
     const Unit first(p, 16 * item), last(p, 16 * item + 15);
     const bool one_frame = first.frame == last.frame;
     const int top = patch.out.row + (one_frame ? first.strip : 0) * ROWS;
     const int bottom = min(p.out.size.height, patch.out.row + (one_frame ? last.strip + 1 : p.out.strips.value) * ROWS) - 1;
-    first_row = max(0, p.padding.height - bottom);
-    end_row = top > bottom ? 0 : min(p.kernel.height, p.in.size.height + p.padding.height - top);
+    first_shift = max(0, p.padding.height - (bottom & ~1));
+    end_shift = top > bottom ? 0 : min(p.kernel.height + 1, p.in.size.height + p.padding.height - top);
     if constexpr (VOLUME) {
       first_frame = max(0, p.padding.frames - patch.out.frame - last.frame);
       end_frame = min(p.kernel.frames, p.in.size.frames + p.padding.frames - patch.out.frame - first.frame);
@@ -128,33 +134,31 @@ struct Reach {
   }
 };
 
-// Reads the input rows that an item meets through one kernel frame, as MMA operands.
-struct RowReader {
-  int offset, strip, strips, strip_bytes, shift;
+// Finds the input rows that a unit meets through one kernel frame.
+struct InputRows {
+  int offset, strip, strips, strip_bytes, origin;
 
-  __device__ __forceinline__ RowReader(const Patching& p, const Patch& patch, const Unit& unit, int plane, int kernel_frame) {
+  __device__ __forceinline__ InputRows(const Patching& p, const Patch& patch, const Unit& unit, int plane, int kernel_frame) {
     const int frame = VOLUME ? patch.out.frame + unit.frame + kernel_frame - p.padding.frames - patch.in.frame : 0;
     strips = !VOLUME || within(frame, p.in.frames.value) ? p.in.strips.value : 0;
     strip = unit.strip;
     strip_bytes = p.images.value * InLayout::UNIT_BYTES;
     offset = plane + (frame * p.in.strips.value + strip) * strip_bytes + unit.image * InLayout::UNIT_BYTES;
-    offset += threadIdx.x & 16;
-    shift = patch.out.row - p.padding.height - patch.in.row;
+    origin = patch.out.row - p.padding.height - patch.in.row;
   }
 
-  // `row` is a row of the unit plus a kernel row. Registers 2t and 2t + 1 get tile t of units 0-7 and 8-15.
-  template <bool TRANSPOSE>
-  __device__ __forceinline__ void read(u32 (&to)[2 * IN_TILES], int row) const {
-    constexpr int BIAS = 1 << 16;  // strips; makes the division round down
-    const u32 biased = row + shift + BIAS * ROWS;
+  // `row` is a row of the unit plus a shift. Padding is read from the zeros, in the banks that the row would have.
+  __device__ __forceinline__ const char* operator[](int row) const {
+    constexpr int BIAS = 1 << 20;  // strips; makes the division round down
+    const u32 biased = row + origin + BIAS * ROWS;
     const int down = biased / ROWS - BIAS;
     const int at = offset + down * strip_bytes + biased % ROWS * InLayout::ROW_BYTES;
-    const char* source = shared_memory() + (within(strip + down, strips) ? at : at & 0x70);
-#pragma unroll
-    for (int tile = 0; tile + 1 < IN_TILES; tile += 2) load_matrices<4, TRANSPOSE>(to + 2 * tile, source + 16 * tile);
-    if constexpr (IN_TILES % 2) load_matrices<2, TRANSPOSE>(to + 2 * IN_TILES - 2, source + 16 * (IN_TILES - 1));
+    return shared_memory() + (within(strip + down, strips) ? at : at & 0x70);
   }
 };
+
+// The input tile that output tile `out` meets through tile `band` of the band. It may lie outside the patch.
+__device__ __forceinline__ constexpr int in_tile(int out, int band) { return out + band - LEFT + HALO_LEFT; }
 
 // The part of `value` that an operand can hold. `value` keeps the rest.
 __device__ __forceinline__ u16 take_part(f32& value) {

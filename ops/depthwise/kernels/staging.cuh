@@ -71,10 +71,14 @@ __device__ __forceinline__ void stage_contiguous(char* planes, const Element* te
     const Element* source = tensor + at;
     char* target = planes + cell;
     if constexpr (PARTS == 1 && VECTOR > 1) {
-#pragma unroll 4
-      for (int image = 0; image < p.images.value; image++, source += image_step, target += L::UNIT_BYTES) {
-        start_copy<sizeof(Values)>(target, image < images ? source : tensor, image < images);
+      const int present = min(p.images.value, p.batch - origin.image);
+      if (!images) source = tensor, image_step = 0;
+#pragma unroll 8
+      for (int image = 0; image < present; image++, source += image_step) {
+        start_copy<sizeof(Values)>(target + image * L::UNIT_BYTES, source, images > 0);
       }
+#pragma unroll 1
+      for (int image = present; image < p.images.value; image++) store(target + image * L::UNIT_BYTES, Bits<Element, VECTOR>{});
     } else {
       constexpr int IN_FLIGHT = VECTOR == 1 ? 16 : 16 / VECTOR;
 #pragma unroll 1

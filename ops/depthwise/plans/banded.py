@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...runtime.plan import Launch, ceil_div, divisor
+from ...runtime.plan import Launch, ceil_div, divisor, divisors
 from ..geometry import Geometry, Sizes
 from .variants import is_volume, variant
 
@@ -19,8 +19,8 @@ class Core(NamedTuple):
     halo: bool
     rows: int
     max_threads: int
-    tap_rows: int = 0  # only the weight gradient has them
-    style: int = 2
+    shifts: int = 0  # only the weight gradient has them
+    style: int = 0
 
     @property
     def band_tiles(self) -> int:
@@ -60,7 +60,7 @@ class Patches:
         self.count = prod(self.per_axis) * ceil_div(geometry.batch, tiling.images)
         self.channel_groups = ceil_div(geometry.channels, tiling.channels)
         self.in_plane = self.in_units * (16 * core.in_tiles * core.rows | 16)
-        self.out_plane = self.out_units * (8 * core.tiles * core.rows * (2 if core.tap_rows else dtype.itemsize) | 16)
+        self.out_plane = self.out_units * (8 * core.tiles * core.rows * (2 if core.shifts else dtype.itemsize) | 16)
 
     def vector(self, size: Sizes) -> int:
         """Elements per access to a tensor of this size."""
@@ -70,36 +70,44 @@ class Patches:
     @property
     def shared_bytes(self) -> int:
         core, tiling = self.core, self.tiling
-        zeros = (16 * core.in_tiles * core.rows + 255) // 128 * 128
+        zeros = (16 * core.in_tiles * max(4, core.rows) + 255) // 128 * 128
         buffers = (1 + tiling.lookahead) * tiling.channels * self.parts
-        if core.tap_rows:
+        if core.shifts:
             scratch = 4 * (tiling.warps * (64 * (core.band_tiles + 1 | 1) + 8) + 8)
             return zeros + self._total_bytes + scratch + buffers * (self.in_plane + self.out_plane)
-        return zeros + self._table()[3] + tiling.channels * self.out_plane + buffers * self.in_plane
+        return zeros + self.parts * self._table()[2] + tiling.channels * self.out_plane + buffers * self.in_plane
 
     def forward(self, mirrored: bool) -> Launch:
-        pitch, entries, first_tap_entry, table_bytes = self._table()
-        own = (*divisor(pitch), *divisor(entries), first_tap_entry, table_bytes, *divisor(self.items), int(mirrored))
-        return self._launch("banded_forward", own)
+        pitch, margin, table_bytes = self._table()
+        step = max(1, 32 * self.tiling.warps // pitch)
+        return self._launch("banded_forward", (*divisor(pitch), margin, step, table_bytes, *divisor(self.items), mirrored))
 
     def weight_gradient(self) -> Launch:
-        frames, height, _ = self.geometry.kernel
-        row_groups = ceil_div(height, self.core.tap_rows)
-        own = (*divisor(row_groups), *divisor(frames), *divisor(self.tiling.slices), self._total_bytes)
-        return self._launch("banded_weight_gradient", own)
+        counts = (self.shift_groups, self.tiling.slices, *self.geometry.kernel)
+        return self._launch("banded_weight_gradient", (*divisors(*counts), self._total_bytes))
+
+    @property
+    def shift_groups(self) -> int:
+        return ceil_div(self.geometry.kernel[1] + 1, self.core.shifts)
+
+    @property
+    def tasks(self) -> int:
+        """What the warps of a block divide among them."""
+        if self.core.shifts:
+            return self.tiling.channels * self.geometry.kernel[0] * self.shift_groups * self.tiling.slices
+        return self.tiling.channels * self.items
 
     @property
     def _total_bytes(self) -> int:
-        return _round_up(4 * self.tiling.slices * self.tiling.channels * prod(self.geometry.kernel))
+        return _round_up(4 * self.tasks * (self.core.shifts + 1) * self.geometry.kernel[2])
 
-    def _table(self) -> tuple[int, int, int, int]:
-        """The pitch of the tap table's rows, its entries per channel, its first entry with a tap, and its bytes."""
+    def _table(self) -> tuple[int, int, int]:
+        """The pitch of the tap table's rows, the zeros before the first, and the bytes of one part."""
         frames, height, width = self.geometry.kernel
         first_tap = 8 * self.core.left + 7 - self.geometry.padding[2]
-        first = max(0, first_tap - 1)
-        pitch = max(8 * self.core.band_tiles + 6 - first, first_tap + width if first else 0)
-        entries = frames * height * pitch + first
-        return pitch, entries, first, _round_up(4 * entries * self.parts * self.tiling.channels)
+        margin = max(0, first_tap - 1)
+        pitch = max(8 * self.core.band_tiles + 6 - margin, first_tap + width if margin else 0)
+        return pitch, margin, _round_up(4 * (self.tiling.channels * frames * height * pitch + margin))
 
     def _launch(self, name: str, own_sizes: tuple[int, ...]) -> Launch:
         geometry, tiling = self.geometry, self.tiling
@@ -109,7 +117,7 @@ class Patches:
             *(*geometry.size, *divisor(self.in_frames), *divisor(self.in_strips), self.in_plane, in_vector),
             *(*geometry.out_size, *divisor(tiling.frames), *divisor(tiling.strips), self.out_plane, out_vector),
             *(*divisor(tiling.images), tiling.channels, *divisor(ceil_div(tiling.channels, in_vector))),
-            *(field for count in self.per_axis for field in divisor(count)),
+            *divisors(*self.per_axis),
             *(self.count, tiling.lookahead),
         )
         settings = dict(self.core._asdict(), channels_last=geometry.channels_last, volume=is_volume(geometry))

@@ -12,22 +12,21 @@ _SPARE_REGISTERS = 44  # addresses and counters
 def forward_core(geometry: Geometry) -> Core | None:
     """None if the kernel is too wide for the registers."""
     core = _columns(geometry)
-    for rows in (4, 2, 1):
-        registers = rows * (4 * core.tiles + 2 * core.in_tiles) + 2 * core.band_tiles + _SPARE_REGISTERS
-        if registers <= (168 if rows > 1 else 255):
+    for rows in (4, 2):
+        registers = rows * (4 * core.tiles + 2 * core.in_tiles) + 4 * core.band_tiles + _SPARE_REGISTERS
+        if registers <= (168 if rows > 2 else 255):
             return core._replace(rows=rows, max_threads=_max_threads(registers))
     return None
 
 
 def weight_gradient_core(geometry: Geometry) -> Core | None:
-    core, height, rows = _columns(geometry), geometry.kernel[1], 4
-    diagonals = min(core.band_tiles + 1, core.in_tiles + 2 * ((core.tiles - 1) // 2))
-    for most in range(min(height, 7), 0, -1):
-        tap_rows = ceil_div(height, ceil_div(height, most))
-        operands = 4 * ceil_div(core.tiles, 2) * min(rows, tap_rows) + 2 * core.in_tiles
-        registers = 4 * diagonals * tap_rows + operands + _SPARE_REGISTERS
-        if registers <= 232 and (4 * diagonals * tap_rows <= 96 or tap_rows == 1):
-            return core._replace(rows=rows, tap_rows=tap_rows, max_threads=_max_threads(registers))
+    core, count, rows = _columns(geometry), geometry.kernel[1] + 1, 4
+    for most in range(min(count, 8), 0, -1):
+        shifts = ceil_div(count, ceil_div(count, most))
+        sums = 4 * core.band_tiles * shifts
+        registers = sums + 2 * rows * core.tiles + 2 * core.in_tiles + _SPARE_REGISTERS
+        if registers <= 255 and (sums <= 84 or shifts <= 2):
+            return core._replace(rows=rows, shifts=shifts, max_threads=_max_threads(registers))
     return None
 
 

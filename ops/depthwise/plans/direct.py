@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...runtime.plan import Card, Launch, ceil_div, divisor
+from ...runtime.plan import Card, Launch, ceil_div, divisor, divisors
 from ..geometry import Geometry, Sizes
 from .variants import MOST_SHARES, is_volume, sum_type, variant
 
@@ -22,6 +22,7 @@ class Effort(NamedTuple):
     blocks: int = 32  # per multiprocessor
     sums: int = 64  # weight gradient: accumulators per thread
     line_bytes: int = 128  # of neighbouring channels per block
+    tap_rows: int = 1
 
 
 def forward(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort()) -> Launch:
@@ -29,7 +30,7 @@ def forward(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort =
     taps = _taps(geometry)
     vector = _vector(geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps)
     runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
-    return runs.launch("direct_forward", skip=-geometry.padding[2])
+    return runs.launch("direct_forward", skip=-geometry.padding[2], tap_rows=geometry.kernel[1] if geometry.kernel[1] <= effort.tap_rows else 1)
 
 
 def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort()) -> Launch:
@@ -40,7 +41,9 @@ def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: E
     vector = _vector(geometry, dtype, effort, geometry.out_size, ceil_div(run, stride), taps * dilation // stride, taps)
     runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=True)
     lowest = ceil_div(phase - (taps - 1) * dilation, stride)
-    return runs.launch("direct_input_gradient", skip=padding // stride + lowest, phase=phase)
+    launch = runs.launch("direct_input_gradient", skip=padding // stride + lowest, phase=phase)
+    axes = zip(geometry.stride[:2], geometry.dilation[:2], strict=True)
+    return launch._replace(sizes=launch.sizes + tuple(step // gcd(*steps) for steps in axes for step in steps))
 
 
 def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort(blocks=8)) -> Launch:
@@ -63,7 +66,7 @@ def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: 
         run_vector=vector if geometry.channels_last else gcd(geometry.out_size[2], run, vector),
     )
     cells = launch.threads // 32 * tap_frames * tap_rows * taps * runs.lanes * runs.across
-    sizes = launch.sizes + tuple(field for count in groups for field in divisor(count))
+    sizes = launch.sizes + divisors(*groups)
     return launch._replace(shared_bytes=cells * sum_type(dtype).itemsize, sizes=sizes)
 
 
@@ -148,3 +151,10 @@ class _Runs:
             **settings,
         )
         return Launch(kernel, (groups, ceil_div(runs, runs_per_block), 1), threads, self.weight_bytes, sizes)
+
+
+def transpose(matrices: int, rows: int, columns: int, dtype: torch.dtype) -> Launch:
+    tiles, widest = (ceil_div(rows, 64), ceil_div(columns, 64)), 16 // dtype.itemsize
+    sizes = (rows, columns, *divisors(*tiles), gcd(columns, widest), gcd(rows, widest))
+    shared_bytes = 64 * (64 * dtype.itemsize + max(4, dtype.itemsize))
+    return Launch(variant("transpose", dtype), (matrices * prod(tiles), 1, 1), 128, shared_bytes, sizes)

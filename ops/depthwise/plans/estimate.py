@@ -21,9 +21,7 @@ def estimate(patches: Patches, card: Card) -> float:
     mma = patches.items * geometry.kernel[0] * rows * core.rows * core.tiles * core.band_tiles * 0.8 * tiling.channels
     mma *= patches.parts * (patches.parts + 1) / 2
     memory = tiling.channels * (patches.in_plane * patches.parts + patches.out_plane) / 13
-    tasks = tiling.channels * patches.items
-    if core.tap_rows:
-        tasks = tiling.channels * geometry.kernel[0] * ceil_div(geometry.kernel[1], core.tap_rows) * tiling.slices
+    tasks = patches.tasks
     alone = mma / tasks * 6 * ceil_div(tasks, tiling.warps) + (500 if tiling.lookahead else 2500 + memory / 2)
     together = min(resident, blocks) * max(mma, memory)
-    return ceil_div(blocks, resident) * (3000 + turns * (alone**2 + together**2) ** 0.5) + 4000 * (core.tap_rows and tiling.shares > 1)
+    return ceil_div(blocks, resident) * (3000 + turns * (alone**2 + together**2) ** 0.5) + 4000 * (core.shifts and tiling.shares > 1)

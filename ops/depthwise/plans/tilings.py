@@ -48,7 +48,7 @@ def _boxes(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> li
             sector_use = min(box[0] * dtype.itemsize, 16) / 16 if geometry.channels_last else 1
             scored.append((staged / sector_use, patches))
     least = min((waste for waste, _ in scored), default=0)
-    return [patches for waste, patches in scored if waste <= 1.5 * least]
+    return [patches for waste, patches in scored if waste <= 2 * least]
 
 
 def _even_cuts(size: int) -> set[int]:
@@ -58,12 +58,10 @@ def _even_cuts(size: int) -> set[int]:
 def _crews(patches: Patches) -> Iterator[Tiling]:
     core, tiling, geometry = patches.core, patches.tiling, patches.geometry
     asynchronous = not geometry.channels_last and patches.parts == 1 and patches.vector(geometry.size) > 1
-    tasks = tiling.channels * patches.items
-    if core.tap_rows:
-        tasks = tiling.channels * geometry.kernel[0] * ceil_div(geometry.kernel[1], core.tap_rows)
+    tasks = patches.tasks
     most = core.max_threads // 32
-    for warps in sorted({2, 4, 8, min(16, most), min(max(2, tasks), most)}):
-        slices = max(1, min(warps // tasks, patches.items)) if core.tap_rows else 1
+    for warps in sorted({2, 4, 8, min(12, most), min(16, most), min(max(2, tasks), most)}):
+        slices = max(1, min(warps // tasks, patches.items)) if core.shifts else 1
         if warps <= max(4, 2 * tasks * slices):
             for lookahead in range(1 + asynchronous):
                 yield tiling._replace(warps=warps, lookahead=lookahead, slices=slices)
