@@ -22,6 +22,8 @@ from torch import Tensor, nn
 from .merging import ConvBn, Mergeable, match_merged_form
 
 FFN_RATIO = 4
+# Residual branches start weak. At full strength, early training amplifies bf16 rounding about five times more.
+BRANCH_GAIN = 0.1
 
 
 class LargeKernel(Mergeable):
@@ -79,6 +81,7 @@ class LargeKernelBlock(Mergeable):
         self.large_kernel = LargeKernel(inner, kernel_size, small_kernel, **factory)
         self.act = nn.ReLU(inplace=True)
         self.pw2 = ConvBn(inner, channels, **factory)
+        nn.init.constant_(self.pw2.bn.weight, BRANCH_GAIN)
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -100,6 +103,7 @@ class FeedForwardBlock(Mergeable):
         self.pw1 = ConvBn(channels, FFN_RATIO * channels, **factory)
         self.act = nn.GELU()
         self.pw2 = ConvBn(FFN_RATIO * channels, channels, **factory)
+        nn.init.constant_(self.pw2.bn.weight, BRANCH_GAIN)
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:

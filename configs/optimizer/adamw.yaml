@@ -1,5 +1,5 @@
 name: adamw  # any name that timm.optim knows
 lr: 4.0e-3
 weight_decay: 0.05
-warmup_fraction: 0.15  # the share of the run over which the rate rises; it then falls along a cosine
+warmup_fraction: 0.25  # the share of the run over which the rate rises; it then falls along a cosine
 label_smoothing: 0.1
