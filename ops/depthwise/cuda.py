@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..runtime import gpu as runtime
 from ..runtime.plan import Gpu, Launch
-from .geometry import Geometry
-from .plans import choice, direct
+from .geometry import Geometry, Sizes
+from .plans import choice, helpers
 from .plans.variants import sum_type
 
 _MOST_INDICES = 2**31 - 2**20  # kernels count in 32 bits, and overshoot by up to a block
@@ -30,22 +30,23 @@ def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> b
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, gpu: Gpu | None = None) -> Tensor:
     gpu = gpu or runtime.gpu_for(input.device)
-    output = gpu.empty(geometry.output_shape, input.dtype, geometry.channels_last)
-    gpu.launch(choice.forward(geometry, input.dtype, gpu.card), input, weight, bias, output)
-    return output
+    plan = choice.forward(geometry, input.dtype, gpu.card)
+    return _correlate(gpu, plan, input, weight, bias, geometry.output_shape, geometry.channels_last)
 
 
 def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry, gpu: Gpu | None = None) -> Tensor:
     gpu = gpu or runtime.gpu_for(weight.device)
-    grad_input = gpu.empty(geometry.input_shape, weight.dtype, geometry.channels_last)
-    gpu.launch(choice.input_gradient(geometry, weight.dtype, gpu.card), grad_output, weight, None, grad_input)
-    return grad_input
+    plan = choice.input_gradient(geometry, weight.dtype, gpu.card)
+    return _correlate(gpu, plan, grad_output, weight, None, geometry.input_shape, geometry.channels_last)
 
 
 def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry, gpu: Gpu | None = None) -> Tensor:
     gpu = gpu or runtime.gpu_for(input.device)
+    launch, transposes = choice.weight_gradient(geometry, input.dtype, gpu.card)
+    if transposes:
+        input, grad_output = (_transposed(gpu, tensor, channels_last=False) for tensor in (input, grad_output))
     grad_weight = gpu.empty(geometry.weight_shape, input.dtype)
-    launch_in_shares(gpu, choice.weight_gradient(geometry, input.dtype, gpu.card), input, grad_output, grad_weight)
+    launch_in_shares(gpu, launch, input, grad_output, grad_weight)
     return grad_weight
 
 
@@ -55,4 +56,23 @@ def launch_in_shares(gpu: Gpu, launch: Launch, input: Tensor, grad_output: Tenso
     shares = gpu.empty((count, totals), sum_type(input.dtype)) if count > 1 else None
     gpu.launch(launch, input, grad_output, grad_weight, shares)
     if shares is not None:
-        gpu.launch(direct.sum_shares(totals, count, input.dtype), shares, grad_weight)
+        gpu.launch(helpers.sum_shares(totals, count, input.dtype), shares, grad_weight)
+
+
+def _correlate(
+    gpu: Gpu, plan: choice.Plan, source: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes, channels_last: bool
+) -> Tensor:
+    if plan.transposes:
+        source = _transposed(gpu, source, channels_last=False)
+    result = gpu.empty(shape, source.dtype, channels_last and not plan.transposes)
+    gpu.launch(plan.launch, source, weight, bias, result)
+    return _transposed(gpu, result, channels_last=True) if plan.transposes else result
+
+
+def _transposed(gpu: Gpu, tensor: Tensor, channels_last: bool) -> Tensor:
+    """A copy in the other memory format."""
+    batch, channels, *size = tensor.shape
+    rows, columns = (channels, prod(size)) if channels_last else (prod(size), channels)
+    result = gpu.empty(tensor.shape, tensor.dtype, channels_last)
+    gpu.launch(helpers.transpose(batch, rows, columns, tensor.dtype), tensor, result)
+    return result

@@ -6,7 +6,7 @@
 // Tiles of G on one diagonal share an accumulator. The K side of the MMA is an item (see patch.cuh), and the
 // M side is a pair of dy's rows, so the two halves of an accumulator belong to neighbouring kernel rows.
 //
-// A block owns a few channels and every gridDim.y-th patch. A warp takes one task at a time: SHIFTS shifts
+// A block walks over patches. A warp takes one task at a time: SHIFTS shifts
 // of one channel, over one slice of the items. Each task has its own totals, so there are no atomics.
 // With gridDim.y > 1 a block writes its share to `shares`, for sum_shares.cu to add up.
 //
@@ -19,6 +19,8 @@ using OutLayout = Layout<TILES, Operand>;
 
 constexpr int SCRATCH_PITCH = (BAND_TILES + 1 | 1) * 8;  // zeros follow each row; an odd count avoids bank conflicts
 constexpr int SCRATCH_FLOATS = 8 * SCRATCH_PITCH + 8;
+
+constexpr int X_ROWS = ROWS + SHIFTS - 2;  // that an item meets in one task
 
 using Bands = float[SHIFTS][BAND_TILES][4];
 
@@ -34,16 +36,16 @@ __device__ __forceinline__ void clear(Bands& bands) {
 }
 
 // Every row of x that is loaded meets all the pairs of dy's rows that the task's shifts bring to it.
-__device__ __forceinline__ void multiply_item(Bands& bands, const InputRows& rows, const char* gradient, int first_shift) {
+__device__ __forceinline__ void multiply_item(Bands& bands, const InputFrame& frame, const int (&row_bytes)[X_ROWS], const char* gradient) {
   u32 dy[ROW_PAIRS][TILES][4];
 #pragma unroll
-  for (int row = 0; row < ROWS + SHIFTS - 2; row++) {
+  for (int row = 0; row < X_ROWS; row++) {
     if (row < ROWS && row % 2 == 0) {
 #pragma unroll
       for (int out = 0; out < TILES; out++) load_matrices<4, true>(dy[row / 2][out], gradient + row * OutLayout::ROW_BYTES + 16 * out);
     }
     u32 x[2 * IN_TILES];
-    const char* source = rows[first_shift + row];
+    const char* source = frame.row(frame.unit_offset + row_bytes[row]);
 #pragma unroll
     for (int in = 0; in + 1 < IN_TILES; in += 2) load_matrices<4, true>(x + 2 * in, source + 16 * in + (threadIdx.x & 16));
     if constexpr (IN_TILES % 2) load_matrices<2, true>(x + 2 * IN_TILES - 2, source + 16 * (IN_TILES - 1));
@@ -57,6 +59,32 @@ __device__ __forceinline__ void multiply_item(Bands& bands, const InputRows& row
         mma_k16<Operand>(bands[row - 2 * m][b], a[0], a[1], a[2], a[3], x[2 * in], x[2 * in + 1]);
       }
     }
+  }
+}
+
+// Adds one slice of the items whose rows of x are not all padding. They need not start on a multiple of 16 units.
+__device__ __forceinline__ void multiply_planes(Bands& bands, const Shape& shape, const Patch& patch, int x_plane, int dy_plane,
+                                                int q, int first_shift, int slice) {
+  const Patching& p = shape.patching;
+  const int lane = threadIdx.x % 32, units = out_units(p);
+  int begin, end;
+  if constexpr (VOLUME) {
+    const int frame = patch.out.frame + q - p.padding.frames, frame_units = p.out.strips.value * p.images.value;
+    begin = -frame * frame_units, end = min(p.out.frames.value, p.in.size.frames - frame) * frame_units;
+  } else {
+    begin = -RowOffset(p, patch, first_shift + X_ROWS - 1).strips * p.images.value;
+    end = min(p.out.strips.value, p.in.strips.value - RowOffset(p, patch, first_shift).strips) * p.images.value;
+  }
+  int row_bytes[X_ROWS];
+#pragma unroll
+  for (int row = 0; row < X_ROWS; row++) row_bytes[row] = RowOffset(p, patch, first_shift + row).bytes;
+  const int dy_lane = lane / 16 * 8 + lane % 8;
+  dy_plane += lane / 8 % 2 * OutLayout::ROW_BYTES;
+#pragma unroll 1
+  for (int unit = max(0, begin) + 16 * slice; unit < end; unit += 16 * shape.slices.value) {
+    const int dy_at = dy_plane + (unit + dy_lane) * OutLayout::UNIT_BYTES;
+    multiply_item(bands, InputFrame(p, patch, x_plane, unit + lane % 16, q), row_bytes,
+                  shared_memory() + (unit + dy_lane < units ? dy_at : dy_at & 0x70));
   }
 }
 
@@ -94,13 +122,13 @@ __device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands,
 }
 
 // A tap's total lies in one task of each slice, or in two where their kernel rows overlap.
-__device__ __forceinline__ void store_totals(Element* dw, float* shares, const float* totals, const Shape& shape) {
+__device__ __forceinline__ void store_totals(Element* dw, float* shares, const float* totals, const Shape& shape, const Origin& origin) {
   const Patching& p = shape.patching;
-  const int width = p.kernel.width, taps = p.kernel.frames * p.kernel.height * width, first = first_channel(p) * taps;
+  const int width = p.kernel.width, taps = p.kernel.frames * p.kernel.height * width, first = origin.channel * taps;
   const int frame_floats = shape.shift_groups.value * (SHIFTS + 1) * width;
-  const int slice_floats = own_channels(p) * p.kernel.frames * frame_floats;
+  const int slice_floats = origin.channels * p.kernel.frames * frame_floats;
 #pragma unroll 2
-  for (int tap = threadIdx.x; tap < own_channels(p) * taps; tap += blockDim.x) {
+  for (int tap = threadIdx.x; tap < origin.channels * taps; tap += blockDim.x) {
     int frame = tap;
     const int column = shape.kernel_width.split(frame);
     const u32 row = shape.kernel_height.split(frame);
@@ -119,35 +147,33 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
                        float* __restrict__ shares, const Shape shape) {
   const Patching& p = shape.patching;
-  const int lane = threadIdx.x % 32, warp = warp_index(), warps = blockDim.x / 32;
-  const int turns = block_turns(p), channels = own_channels(p), units = out_units(p);
-  const int tasks = channels * p.kernel.frames * shape.shift_groups.value * shape.slices.value;
+  const int warp = warp_index(), warps = blockDim.x / 32;
   float* totals = reinterpret_cast<float*>(shared_memory() + ZERO_BYTES);
   float* scratch = totals + shape.total_bytes / 4 + warp * SCRATCH_FLOATS + 8;
   const int buffers = ZERO_BYTES + shape.total_bytes + (warps * SCRATCH_FLOATS + 8) * 4;
   const int input_bytes = p.block_channels * PARTS * p.in.plane_bytes;
   const int buffer_bytes = input_bytes + p.block_channels * PARTS * p.out.plane_bytes;
-  clear_shared(0, buffers);
+  clear_shared(0, ZERO_BYTES);
+  clear_shared(ZERO_BYTES + shape.total_bytes, buffers - ZERO_BYTES - shape.total_bytes);
 
+  const auto load_patch = [&](int buffer, const Patch& patch) {
+    char* planes = shared_memory() + buffers + buffer * buffer_bytes;
+    stage<InLayout>(planes, x, p, p.in, patch.in);
+    stage<OutLayout>(planes + input_bytes, dy, p, p.out, patch.out);
+  };
+  const auto clear_totals = [&](const Patch&) { clear_shared(ZERO_BYTES, shape.total_bytes); };
+  const auto hint = [&](const Patch& patch) {
+    prefetch_channels_last(x, p, p.in, patch.in);
+    prefetch_channels_last(dy, p, p.out, patch.out);
+  };
   Bands bands = {};
-#pragma unroll 1
-  for (int next = 0; next < turns + p.lookahead; next++) {
-    if (next < turns) {
-      const Patch patch(p, next);
-      char* buffer = shared_memory() + buffers + (next & p.lookahead) * buffer_bytes;
-      stage<InLayout>(buffer, x, p, p.in, patch.in);
-      stage<OutLayout>(buffer + input_bytes, dy, p, p.out, patch.out);
-    }
-    commit_copies();
-    const int turn = next - p.lookahead;
-    if (turn < 0) continue;
-    await_patch(p);
-
-    const Patch patch(p, turn);
-    const int buffer = buffers + (turn & p.lookahead) * buffer_bytes;
+  int turns = 0;
+  walk(p, load_patch, clear_totals, hint, [&](int buffer, const Patch& patch, const Turn& turn) {
+    const int channels = patch.out.channels, planes = buffers + buffer * buffer_bytes;
+    const int tasks = channels * p.kernel.frames * shape.shift_groups.value * shape.slices.value;
     // A warp with one task can keep its sums in registers, but tensor cores lose accuracy over a long sum.
-    const bool keep_sums = !CHANNELS_LAST && PARTS == 1 && tasks <= warps && turn + 1 < turns && turn % 16 < 15;
-    if constexpr (CHANNELS_LAST || PARTS > 1) clear(bands);  // frees their registers for staging
+    const bool keep_sums = COPIES_DIRECTLY && tasks <= warps && !turn.closes_group(p) && ++turns % 16;
+    if constexpr (!COPIES_DIRECTLY) clear(bands);  // frees their registers for staging
 #pragma unroll 1
     for (int task = warp; task < tasks; task += warps) {
       int channel = task;
@@ -156,18 +182,9 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
       const int slice = shape.slices.split(channel);
 #pragma unroll 1
       for (int product = 0; product < PRODUCTS; product++) {
-        const int x_plane = buffer + (channel * PARTS + first_part(product)) * p.in.plane_bytes;
-        const int dy_plane = buffer + input_bytes + (channel * PARTS + second_part(product)) * p.out.plane_bytes;
-#pragma unroll 1
-        for (int item = slice; 16 * item < units; item += shape.slices.value) {
-          const Reach reach(p, patch, item);
-          if (first_shift >= reach.end_shift || first_shift + SHIFTS <= reach.first_shift) continue;
-          if (q < reach.first_frame || q >= reach.end_frame) continue;
-          const int dy_unit = 16 * item + lane / 16 * 8 + lane % 8;
-          const int dy_at = dy_plane + dy_unit * OutLayout::UNIT_BYTES + lane / 8 % 2 * OutLayout::ROW_BYTES;
-          multiply_item(bands, InputRows(p, patch, Unit(p, 16 * item + lane % 16), x_plane, q),
-                        shared_memory() + (dy_unit < units ? dy_at : dy_at & 0x70), first_shift);
-        }
+        const int x_plane = planes + (channel * PARTS + first_part(product)) * p.in.plane_bytes;
+        const int dy_plane = planes + input_bytes + (channel * PARTS + second_part(product)) * p.out.plane_bytes;
+        multiply_planes(bands, shape, patch, x_plane, dy_plane, q, first_shift, slice);
       }
       if (keep_sums) continue;
       const int frame = (slice * channels + channel) * p.kernel.frames + q;
@@ -176,6 +193,9 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
       clear(bands);
     }
     __syncthreads();
-  }
-  store_totals(dw, shares, totals, shape);
+    if (turn.closes_group(p)) {
+      store_totals(dw, shares, totals, shape, patch.out);
+      __syncthreads();
+    }
+  });
 }

@@ -1,6 +1,7 @@
 // How the banded kernels cut up a convolution, and how a piece lies in shared memory.
 //
-// A block owns a few channels and walks over patches: boxes of images x frames x rows x columns.
+// A block walks over patches: boxes of channels x images x frames x rows x columns. It takes every gridDim.y-th
+// patch of a group of channels, then moves on by gridDim.x groups.
 // One channel of a patch is a plane of 16-bit elements. A plane is an array of units, each ROWS rows
 // of one image, ordered by frame, then strip (run of ROWS rows), then image. One side of an MMA is
 // an item: 16 neighbouring units. So a large batch fills the MMA with images and a small one with
@@ -67,32 +68,46 @@ struct Patching {
   int block_channels;
   Divisor channel_vectors;  // per block, when channels are last
   Divisor frame_patches, row_patches, column_patches;
-  int patches;
-  int lookahead;  // 1 if the next patch loads into a second buffer during the products
+  int patches, channel_groups;
+  int lookahead;  // 1 if the next patch starts to load during the products
 };
 
-struct Origin { int image, frame, row, column; };
+// Planes are filled by asynchronous copies only if those need not rearrange anything.
+constexpr bool COPIES_DIRECTLY = !CHANNELS_LAST && PARTS == 1;
 
-// The origins of a block's `turn`-th patch in the output and in the input, which leaves out padding rows and frames.
+// A block's place in its walk.
+struct Turn {
+  int group = blockIdx.x, patch = blockIdx.y;
+
+  __device__ __forceinline__ bool exists(const Patching& p) const { return group < p.channel_groups; }
+  __device__ __forceinline__ bool opens_group() const { return patch == blockIdx.y; }
+  __device__ __forceinline__ bool closes_group(const Patching& p) const { return patch + gridDim.y >= p.patches; }
+  __device__ __forceinline__ Turn next(const Patching& p) const {
+    return closes_group(p) ? Turn{int(group + gridDim.x)} : Turn{group, int(patch + gridDim.y)};
+  }
+};
+
+struct Origin { int channel, channels, image, frame, row, column; };
+
+// Where a patch starts in the output and in the input, which leaves out padding rows and frames.
 struct Patch {
   Origin out, in;
 
-  __device__ __forceinline__ Patch(const Patching& p, int turn) {
-    int rest = blockIdx.y + turn * gridDim.y;
+  __device__ __forceinline__ Patch(const Patching& p, const Turn& turn) {
+    int rest = turn.patch;
+    out.channel = turn.group * p.block_channels;
+    out.channels = min(p.block_channels, p.channels - out.channel);
     out.column = HALO ? p.column_patches.split(rest) * 8 * TILES : 0;
     out.row = p.row_patches.split(rest) * p.out.strips.value * ROWS;
     out.frame = VOLUME ? p.frame_patches.split(rest) * p.out.frames.value : 0;
     out.image = rest * p.images.value;
-    in = {out.image, VOLUME ? max(0, out.frame - p.padding.frames) : 0, max(0, out.row - p.padding.height),
-          out.column - 8 * HALO_LEFT};
+    in = out;
+    in.frame = VOLUME ? max(0, out.frame - p.padding.frames) : 0;
+    in.row = max(0, out.row - p.padding.height);
+    in.column -= 8 * HALO_LEFT;
   }
 };
 
-__device__ __forceinline__ int block_turns(const Patching& p) { return (p.patches - blockIdx.y - 1) / gridDim.y + 1; }
-__device__ __forceinline__ int first_channel(const Patching& p) { return blockIdx.x * p.block_channels; }
-__device__ __forceinline__ int own_channels(const Patching& p) {
-  return min(p.block_channels, p.channels - first_channel(p));
-}
 __device__ __forceinline__ int out_units(const Patching& p) {
   return p.out.frames.value * p.out.strips.value * p.images.value;
 }
@@ -116,44 +131,39 @@ struct Unit {
   }
 };
 
-// The kernel frames and shifts through which an item meets more than padding.
-struct Reach {
-  int first_frame = 0, end_frame = 1, first_shift, end_shift;
+// The strip of an input plane, counted from a unit's own, and the bytes from that unit, of one of its rows plus a shift.
+struct RowOffset {
+  int strips, bytes;
 
-  __device__ __forceinline__ Reach(const Patching& p, const Patch& patch, int item) {
-    const Unit first(p, 16 * item), last(p, 16 * item + 15);
-    const bool one_frame = first.frame == last.frame;
-    const int top = patch.out.row + (one_frame ? first.strip : 0) * ROWS;
-    const int bottom = min(p.out.size.height, patch.out.row + (one_frame ? last.strip + 1 : p.out.strips.value) * ROWS) - 1;
-    first_shift = max(0, p.padding.height - (bottom & ~1));
-    end_shift = top > bottom ? 0 : min(p.kernel.height + 1, p.in.size.height + p.padding.height - top);
-    if constexpr (VOLUME) {
-      first_frame = max(0, p.padding.frames - patch.out.frame - last.frame);
-      end_frame = min(p.kernel.frames, p.in.size.frames + p.padding.frames - patch.out.frame - first.frame);
-    }
+  __device__ __forceinline__ RowOffset(const Patching& p, const Patch& patch, int row) {
+    constexpr int BIAS = 1 << 20;  // strips; makes the division round down
+    const u32 biased = row + patch.out.row - p.padding.height - patch.in.row + BIAS * ROWS;
+    strips = biased / ROWS - BIAS;
+    bytes = strips * p.images.value * InLayout::UNIT_BYTES + biased % ROWS * InLayout::ROW_BYTES;
   }
 };
 
-// Finds the input rows that a unit meets through one kernel frame.
-struct InputRows {
-  int offset, strip, strips, strip_bytes, origin;
+// The frame of an input plane that an output unit meets through one kernel frame.
+struct InputFrame {
+  int start, bytes;
+  int unit_offset;
 
-  __device__ __forceinline__ InputRows(const Patching& p, const Patch& patch, const Unit& unit, int plane, int kernel_frame) {
-    const int frame = VOLUME ? patch.out.frame + unit.frame + kernel_frame - p.padding.frames - patch.in.frame : 0;
-    strips = !VOLUME || within(frame, p.in.frames.value) ? p.in.strips.value : 0;
-    strip = unit.strip;
-    strip_bytes = p.images.value * InLayout::UNIT_BYTES;
-    offset = plane + (frame * p.in.strips.value + strip) * strip_bytes + unit.image * InLayout::UNIT_BYTES;
-    origin = patch.out.row - p.padding.height - patch.in.row;
+  __device__ __forceinline__ InputFrame(const Patching& p, const Patch& patch, int plane, int unit_index, int kernel_frame) {
+    start = plane, bytes = p.in.strips.value * p.images.value * InLayout::UNIT_BYTES;
+    if constexpr (VOLUME) {
+      const Unit unit(p, unit_index);
+      const int frame = patch.out.frame + unit.frame + kernel_frame - p.padding.frames - patch.in.frame;
+      start += frame * bytes;
+      if (!within(frame, p.in.frames.value)) bytes = 0;
+      unit_index = unit.strip * p.images.value + unit.image;
+    }
+    unit_offset = unit_index * InLayout::UNIT_BYTES;
   }
 
-  // `row` is a row of the unit plus a shift. Padding is read from the zeros, in the banks that the row would have.
-  __device__ __forceinline__ const char* operator[](int row) const {
-    constexpr int BIAS = 1 << 20;  // strips; makes the division round down
-    const u32 biased = row + origin + BIAS * ROWS;
-    const int down = biased / ROWS - BIAS;
-    const int at = offset + down * strip_bytes + biased % ROWS * InLayout::ROW_BYTES;
-    return shared_memory() + (within(strip + down, strips) ? at : at & 0x70);
+  // Padding is read from the zeros, in the banks that the row would have.
+  __device__ __forceinline__ const char* row(int offset) const {
+    const int at = start + offset;
+    return shared_memory() + (within(offset, bytes) ? at : at & 0x70);
   }
 };
 

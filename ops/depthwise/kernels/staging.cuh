@@ -50,9 +50,9 @@ __device__ __forceinline__ void store_parts(char* cell, int plane_bytes, Vector<
 template <class L, int VECTOR, int PLANES, class Visit>
 __device__ __forceinline__ void visit_columns(const Patching& p, const Side& side, const Origin& origin, Visit visit) {
   const i64 image_step = i64(p.channels) * side.size.frames * side.size.height * side.size.width;
-  const i64 first_map = i64(origin.image) * p.channels + first_channel(p);
+  const i64 first_map = i64(origin.image) * p.channels + origin.channel;
   const int images = min(p.images.value, p.batch - origin.image);
-  const int count = own_channels(p) * Place<L, VECTOR>::count(side);
+  const int count = origin.channels * Place<L, VECTOR>::count(side);
 #pragma unroll 1
   for (int index = threadIdx.x; index < count; index += blockDim.x) {
     int channel = index;
@@ -70,7 +70,7 @@ __device__ __forceinline__ void stage_contiguous(char* planes, const Element* te
   visit_columns<L, VECTOR, PARTS>(p, side, origin, [&](int cell, i64 at, i64 image_step, int images) {
     const Element* source = tensor + at;
     char* target = planes + cell;
-    if constexpr (PARTS == 1 && VECTOR > 1) {
+    if constexpr (COPIES_DIRECTLY && VECTOR > 1) {
       const int present = min(p.images.value, p.batch - origin.image);
       if (!images) source = tensor, image_step = 0;
 #pragma unroll 8
@@ -121,8 +121,8 @@ struct PixelPair {
     const Place<L, 2> place(p, side, origin, index);
     const int image = index;
     cell = channel * PLANES * side.plane_bytes + place.cell + image * L::UNIT_BYTES;
-    at = place.pixel(side.size, origin.image + image) * p.channels + first_channel(p) + channel;
-    const bool exists = place.row_inside && image < min(p.images.value, p.batch - origin.image) && channel < own_channels(p);
+    at = place.pixel(side.size, origin.image + image) * p.channels + origin.channel + channel;
+    const bool exists = place.row_inside && image < min(p.images.value, p.batch - origin.image) && channel < origin.channels;
     inside[0] = exists && within(place.column, side.size.width);
     inside[1] = exists && within(place.column + 1, side.size.width);
   }
@@ -211,9 +211,39 @@ __device__ __forceinline__ void unstage(Element* tensor, const char* planes, con
   });
 }
 
-// Waits until the whole block has staged the patch to be multiplied next.
-__device__ __forceinline__ void await_patch(const Patching& p) {
-  if (p.lookahead) await_copies<1>();
-  else await_copies<0>();
-  __syncthreads();
+// All channels of a patch's rows lie together when channels are last, so the blocks that will read them prefetch a
+// piece each.
+__device__ __forceinline__ void prefetch_channels_last(const Element* tensor, const Patching& p, const Side& side, const Origin& origin) {
+  int image = threadIdx.x;
+  const int frame = VOLUME ? origin.frame + side.frames.split(image) : 0;
+  const int rows = min(side.strips.value * ROWS, side.size.height - origin.row);
+  if (image >= min(p.images.value, p.batch - origin.image) || frame >= side.size.frames || rows <= 0) return;
+  const i64 row = (i64(origin.image + image) * side.size.frames + frame) * side.size.height + origin.row;
+  const i64 pixels = rows * side.size.width, start = row * side.size.width * p.channels + pixels * origin.channel;
+  const i64 first = start / WIDEST_VECTOR * WIDEST_VECTOR, end = (start + pixels * origin.channels) / WIDEST_VECTOR * WIDEST_VECTOR;
+  if (end > first) prefetch(tensor + first, (end - first) * sizeof(Element));
+}
+
+// Calls load(buffer, patch) and then, once the whole block has what that started, use(buffer, patch, turn) for each
+// turn. The latter must end its reading of the buffer with a barrier. Lookahead uses a second buffer if planes are
+// copied directly, and calls hint(patch) otherwise.
+template <class Load, class Prepare, class Hint, class Use>
+__device__ __forceinline__ void walk(const Patching& p, Load load, Prepare prepare, Hint hint, Use use) {
+  const int second_buffer = COPIES_DIRECTLY && p.lookahead;
+  Turn turn, loading;
+#pragma unroll 1
+  for (int loads = 0; turn.exists(p); loads++) {
+    if (loading.exists(p)) load(loads & second_buffer, Patch(p, loading));
+    commit_copies();
+    loading = loading.next(p);
+    if (loads < second_buffer) continue;
+    const Patch patch(p, turn);
+    if (turn.opens_group()) prepare(patch);
+    if (CHANNELS_LAST && p.lookahead && loading.exists(p)) hint(Patch(p, loading));
+    if (second_buffer) await_copies<1>();
+    else await_copies<0>();
+    __syncthreads();
+    use(loads - second_buffer & second_buffer, patch, turn);
+    turn = turn.next(p);
+  }
 }

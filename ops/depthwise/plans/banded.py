@@ -1,5 +1,6 @@
 """Launches of the tensor-core kernels, for a given tiling. kernels/patch.cuh explains the terms."""
 
+from functools import cached_property
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -20,7 +21,6 @@ class Core(NamedTuple):
     rows: int
     max_threads: int
     shifts: int = 0  # only the weight gradient has them
-    style: int = 0
 
     @property
     def band_tiles(self) -> int:
@@ -42,6 +42,7 @@ class Tiling(NamedTuple):
     lookahead: int
     shares: int  # blocks that divide the patches of a channel
     slices: int = 1  # weight gradient: tasks that divide the items of a patch
+    rounds: int = 1  # groups of channels that a block takes one after another
 
 
 class Patches:
@@ -50,6 +51,8 @@ class Patches:
     def __init__(self, geometry: Geometry, dtype: torch.dtype, core: Core, tiling: Tiling) -> None:
         self.geometry, self.dtype, self.core, self.tiling = geometry, dtype, core, tiling
         self.parts = 3 if dtype == torch.float32 else 1
+        self.products = self.parts * (self.parts + 1) // 2
+        self.copies_directly = self.parts == 1 and not geometry.channels_last
         self.in_frames = min(geometry.size[0], tiling.frames + geometry.kernel[0] - 1)
         self.in_strips = ceil_div(min(geometry.size[1], tiling.strips * core.rows + geometry.kernel[1] - 1), core.rows)
         self.in_units = self.in_frames * self.in_strips * tiling.images
@@ -67,20 +70,19 @@ class Patches:
         run = gcd(self.geometry.channels, self.tiling.channels) if self.geometry.channels_last else size[2]
         return gcd(run, 16 // self.dtype.itemsize)
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         core, tiling = self.core, self.tiling
         zeros = (16 * core.in_tiles * max(4, core.rows) + 255) // 128 * 128
-        buffers = (1 + tiling.lookahead) * tiling.channels * self.parts
+        buffers = (1 + (tiling.lookahead and self.copies_directly)) * tiling.channels * self.parts
         if core.shifts:
             scratch = 4 * (tiling.warps * (64 * (core.band_tiles + 1 | 1) + 8) + 8)
             return zeros + self._total_bytes + scratch + buffers * (self.in_plane + self.out_plane)
-        return zeros + self.parts * self._table()[2] + tiling.channels * self.out_plane + buffers * self.in_plane
+        return zeros + self.parts * self._table_bytes + tiling.channels * self.out_plane + buffers * self.in_plane
 
     def forward(self, mirrored: bool) -> Launch:
-        pitch, margin, table_bytes = self._table()
-        step = max(1, 32 * self.tiling.warps // pitch)
-        return self._launch("banded_forward", (*divisor(pitch), margin, step, table_bytes, *divisor(self.items), mirrored))
+        own_sizes = (*divisor(self.geometry.kernel[1] + 2), self._table_bytes, *divisor(self.items), mirrored)
+        return self._launch("banded_forward", own_sizes)
 
     def weight_gradient(self) -> Launch:
         counts = (self.shift_groups, self.tiling.slices, *self.geometry.kernel)
@@ -90,7 +92,7 @@ class Patches:
     def shift_groups(self) -> int:
         return ceil_div(self.geometry.kernel[1] + 1, self.core.shifts)
 
-    @property
+    @cached_property
     def tasks(self) -> int:
         """What the warps of a block divide among them."""
         if self.core.shifts:
@@ -101,13 +103,12 @@ class Patches:
     def _total_bytes(self) -> int:
         return _round_up(4 * self.tasks * (self.core.shifts + 1) * self.geometry.kernel[2])
 
-    def _table(self) -> tuple[int, int, int]:
-        """The pitch of the tap table's rows, the zeros before the first, and the bytes of one part."""
-        frames, height, width = self.geometry.kernel
-        first_tap = 8 * self.core.left + 7 - self.geometry.padding[2]
-        margin = max(0, first_tap - 1)
-        pitch = max(8 * self.core.band_tiles + 6 - margin, first_tap + width if margin else 0)
-        return pitch, margin, _round_up(4 * (self.tiling.channels * frames * height * pitch + margin))
+    @property
+    def _table_bytes(self) -> int:
+        core, (frames, height, _) = self.core, self.geometry.kernel
+        margin = 6 if core.halo or max(core.left, core.right) < core.tiles - 1 else 0
+        rows = self.tiling.channels * frames * (height + 2) + 2
+        return _round_up(4 * (rows * (8 * core.band_tiles + 6 - margin) + margin))
 
     def _launch(self, name: str, own_sizes: tuple[int, ...]) -> Launch:
         geometry, tiling = self.geometry, self.tiling
@@ -118,10 +119,10 @@ class Patches:
             *(*geometry.out_size, *divisor(tiling.frames), *divisor(tiling.strips), self.out_plane, out_vector),
             *(*divisor(tiling.images), tiling.channels, *divisor(ceil_div(tiling.channels, in_vector))),
             *divisors(*self.per_axis),
-            *(self.count, tiling.lookahead),
+            *(self.count, self.channel_groups, tiling.lookahead),
         )
         settings = dict(self.core._asdict(), channels_last=geometry.channels_last, volume=is_volume(geometry))
-        grid = (self.channel_groups, tiling.shares, 1)
+        grid = (ceil_div(self.channel_groups, tiling.rounds), tiling.shares, 1)
         kernel = variant(name, self.dtype, **settings)
         return Launch(kernel, grid, 32 * tiling.warps, self.shared_bytes, patching + own_sizes)
 

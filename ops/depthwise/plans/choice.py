@@ -1,56 +1,87 @@
-"""Chooses between the banded and the direct kernel for each pass."""
+"""Chooses the kernel for each pass, and whether channels-last tensors are transposed for it."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from math import prod
+from typing import NamedTuple
 
 import torch
 
 from ...runtime.plan import Card, Launch
 from ..geometry import Geometry
 from . import direct
-from .banded import Patches
+from .banded import Core, Patches
 from .cores import forward_core, weight_gradient_core
+from .estimate import estimate, estimate_transposes
 from .tilings import best_patches
+from .variants import is_volume
 
 _remembered = lru_cache(maxsize=4096)
 
 
-@_remembered
-def forward(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch:
-    geometry = geometry.as_volume()
-    if patches := _suits_tensor_cores(geometry, dtype) and _forward_patches(geometry, dtype, card):
-        return patches.forward(mirrored=False)
-    return direct.forward(geometry, dtype, card)
+class Plan(NamedTuple):
+    launch: Launch
+    transposes: bool  # whether the launch takes and gives contiguous tensors in place of channels-last ones
 
 
 @_remembered
-def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch:
+def forward(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
     geometry = geometry.as_volume()
-    if patches := _suits_tensor_cores(geometry, dtype) and _forward_patches(_transposed(geometry), dtype, card):
-        return patches.forward(mirrored=True)
-    return direct.input_gradient(geometry, dtype, card)
+    if patches := _banded(geometry, dtype, card, forward_core):
+        return Plan(patches.forward(mirrored=False), patches.geometry != geometry)
+    return _direct(geometry, dtype, card, direct.forward)
 
 
 @_remembered
-def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch:
+def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
     geometry = geometry.as_volume()
-    core = _suits_tensor_cores(geometry, dtype) and weight_gradient_core(geometry)
-    if patches := core and best_patches(geometry, dtype, core, card):
-        return patches.weight_gradient()
-    return direct.weight_gradient(geometry, dtype, card)
+    # At stride 1 it is a convolution from output to input, with the kernel mirrored.
+    padding = tuple(kernel - 1 - padding for kernel, padding in zip(geometry.kernel, geometry.padding, strict=True))
+    backwards = geometry._replace(size=geometry.out_size, out_size=geometry.size, padding=padding)
+    if patches := _banded(backwards, dtype, card, forward_core):
+        return Plan(patches.forward(mirrored=True), patches.geometry != backwards)
+    return _direct(geometry, dtype, card, direct.input_gradient)
+
+
+@_remembered
+def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
+    geometry = geometry.as_volume()
+    if patches := _banded(geometry, dtype, card, weight_gradient_core):
+        return Plan(patches.weight_gradient(), patches.geometry != geometry)
+    return _direct(geometry, dtype, card, direct.weight_gradient)
+
+
+@_remembered
+def _banded(
+    geometry: Geometry, dtype: torch.dtype, card: Card, fit: Callable[[Geometry], Core | None]
+) -> Patches | None:
+    core = fit(geometry) if _suits_tensor_cores(geometry, dtype) else None
+    if core is None:
+        return None
+    patches = best_patches(geometry, dtype, core, card)
+    if geometry.channels_last:
+        least = estimate_transposes(geometry, dtype, card)
+        if patches is None or estimate(patches, card) > 2 * least:
+            contiguous = best_patches(geometry._replace(channels_last=False), dtype, core, card)
+            if patches is None or (contiguous and estimate(contiguous, card) + least < estimate(patches, card)):
+                return contiguous
+    return patches
 
 
 def _suits_tensor_cores(geometry: Geometry, dtype: torch.dtype) -> bool:
-    plain = geometry.multiplier == 1 and geometry.stride == geometry.dilation == (1, 1, 1)
-    return plain and dtype != torch.float64 and geometry.kernel[2] > 3
+    if geometry.multiplier > 1 or max(geometry.stride + geometry.dilation) > 1 or dtype == torch.float64:
+        return False
+    kernel_width, width = geometry.kernel[2], geometry.size[2]
+    if dtype == torch.float32:
+        return kernel_width > 7
+    if geometry.channels_last:
+        return kernel_width > 3 and (prod(geometry.kernel) > 25 or width <= 16)
+    return kernel_width > 3 or is_volume(geometry) or width <= 64
 
 
-@_remembered
-def _forward_patches(geometry: Geometry, dtype: torch.dtype, card: Card) -> Patches | None:
-    core = forward_core(geometry)
-    return core and best_patches(geometry, dtype, core, card)
-
-
-def _transposed(geometry: Geometry) -> Geometry:
-    """At stride 1 the input gradient is this convolution, with the kernel mirrored."""
-    padding = tuple(kernel - 1 - padding for kernel, padding in zip(geometry.kernel, geometry.padding, strict=True))
-    return geometry._replace(size=geometry.out_size, out_size=geometry.size, padding=padding)
+def _direct(geometry: Geometry, dtype: torch.dtype, card: Card, plan: Callable[..., Launch]) -> Plan:
+    launch = plan(geometry, dtype, card)
+    if launch.shared_bytes <= card.shared_bytes:
+        return Plan(launch, transposes=False)
+    # Only channels-last kernels keep their weights in shared memory.
+    return Plan(plan(geometry._replace(channels_last=False), dtype, card), transposes=True)

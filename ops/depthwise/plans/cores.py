@@ -44,4 +44,6 @@ def _columns(geometry: Geometry) -> Core:
 
 def _max_threads(registers: int) -> int:
     """The launch bound that lets the compiler use so many registers."""
-    return next(threads for threads, most in ((768, 80), (640, 96), (512, 128), (384, 168), (256, 255)) if registers <= most)
+    return next(
+        threads for threads, most in ((768, 80), (640, 96), (512, 128), (384, 168), (256, 255)) if registers <= most
+    )

@@ -10,30 +10,46 @@ from ..geometry import Geometry, Sizes
 from .variants import MOST_SHARES, is_volume, sum_type, variant
 
 _LONGEST_STEP = 4  # strides and dilations beyond this gain nothing from a window
-_LONGEST_SUM = 512  # terms that one thread adds up in a weight gradient
+_LINE_BYTES = 128  # of neighbouring channels per block
+_BUSY_THREADS = 512  # per multiprocessor
 
 
 class Effort(NamedTuple):
-    """How much a thread and a block take on."""
+    """How much a thread takes on."""
 
-    run: int = 8
-    lanes: int = 4
-    threads: int = 128
-    blocks: int = 32  # per multiprocessor
-    sums: int = 64  # weight gradient: accumulators per thread
-    line_bytes: int = 128  # of neighbouring channels per block
-    tap_rows: int = 1
+    run: int
+    turns: int  # runs, if that leaves enough blocks
+    threads: int
+    lanes: int = 2
+    sums: int = 64  # weight gradient: accumulators
 
 
-def forward(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort()) -> Launch:
+def _channels_last_effort(width: int, turns: int) -> Effort:
+    return Effort(8 if width <= 8 else min((14, 16), key=lambda run: ceil_div(width, run) * (run + 2)), turns, 256)
+
+
+def _contiguous_run(geometry: Geometry) -> int:
+    return 16 if geometry.stride[2] == 1 or geometry.kernel[2] > 7 else 8
+
+
+def forward(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None) -> Launch:
+    effort = effort or (
+        _channels_last_effort(geometry.out_size[2], 4)
+        if geometry.channels_last
+        else Effort(_contiguous_run(geometry), 1, 128)
+    )
     run = effort.run if geometry.stride[2] <= _LONGEST_STEP else 1
     taps = _taps(geometry)
-    vector = _vector(geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps)
+    vector = _vector(
+        geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps
+    )
     runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
-    return runs.launch("direct_forward", skip=-geometry.padding[2], tap_rows=geometry.kernel[1] if geometry.kernel[1] <= effort.tap_rows else 1)
+    at_once = geometry.kernel[1] <= 3 and (geometry.stride[2] == 1 or not is_volume(geometry))
+    return runs.launch("direct_forward", skip=-geometry.padding[2], tap_rows=geometry.kernel[1] if at_once else 1)
 
 
-def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort()) -> Launch:
+def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None) -> Launch:
+    effort = effort or (_channels_last_effort(geometry.size[2], 4) if geometry.channels_last else Effort(16, 4, 128))
     stride, dilation, padding = geometry.stride[2], geometry.dilation[2], geometry.padding[2]
     run, taps, phase = stride * ceil_div(effort.run, stride), _taps(geometry), padding % stride
     if stride > _LONGEST_STEP or (taps < geometry.kernel[2] and taps * dilation % stride):
@@ -46,10 +62,17 @@ def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: E
     return launch._replace(sizes=launch.sizes + tuple(step // gcd(*steps) for steps in axes for step in steps))
 
 
-def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort = Effort(blocks=8)) -> Launch:
+def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None) -> Launch:
+    effort = effort or (
+        _channels_last_effort(geometry.out_size[2], 32)
+        if geometry.channels_last
+        else Effort(_contiguous_run(geometry), 12, 256)
+    )
     run = effort.run if geometry.stride[2] <= _LONGEST_STEP else 1
     taps = _taps(geometry)
-    vector = _vector(geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps)
+    vector = _vector(
+        geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps
+    )
     runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
     frames, height, width = geometry.kernel
     lines = max(1, effort.sums * 4 // sum_type(dtype).itemsize // (taps * runs.lanes))
@@ -60,7 +83,7 @@ def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: 
         "direct_weight_gradient",
         skip=-geometry.padding[2],
         tap_groups=prod(groups),
-        most_turns=_LONGEST_SUM // run,
+        least_turns=2,
         tap_frames=tap_frames,
         tap_rows=tap_rows,
         run_vector=vector if geometry.channels_last else gcd(geometry.out_size[2], run, vector),
@@ -68,11 +91,6 @@ def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: 
     cells = launch.threads // 32 * tap_frames * tap_rows * taps * runs.lanes * runs.across
     sizes = launch.sizes + divisors(*groups)
     return launch._replace(shared_bytes=cells * sum_type(dtype).itemsize, sizes=sizes)
-
-
-def sum_shares(totals: int, shares: int, dtype: torch.dtype) -> Launch:
-    threads = 32 * min(32, ceil_div(shares, 4))
-    return Launch(variant("sum_shares", dtype), (ceil_div(totals, 32), 1, 1), threads, 8 * threads, (totals, shares))
 
 
 def _even_piece(size: int, most: int) -> int:
@@ -83,7 +101,11 @@ def _taps(geometry: Geometry) -> int:
     width, dilation = geometry.kernel[2], geometry.dilation[2]
     if dilation > _LONGEST_STEP:
         return 1
-    return width if (width - 1) * dilation < (16 if geometry.channels_last else 32) else 16 // (1 << (dilation - 1).bit_length())
+    return (
+        width
+        if (width - 1) * dilation < (16 if geometry.channels_last else 32)
+        else 16 // (1 << (dilation - 1).bit_length())
+    )
 
 
 def _vector(
@@ -92,8 +114,7 @@ def _vector(
     """Elements per load. Windows lie `run_step` columns apart from run to run, and `tap_step` within a kernel row."""
     widest = 16 // dtype.itemsize
     if geometry.channels_last:
-        lanes = effort.lanes if taps <= 7 else min(2, effort.lanes)
-        return gcd(geometry.channels, widest, lanes) if geometry.multiplier == 1 else 1
+        return gcd(geometry.channels, widest, effort.lanes) if geometry.multiplier == 1 else 1
     return gcd(source[2], widest, run_step, tap_step if taps < geometry.kernel[2] else 0)
 
 
@@ -101,22 +122,34 @@ class _Runs:
     """The runs of a 3-D geometry's input or output."""
 
     def __init__(
-        self, geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort, run: int, taps: int, vector: int, in_input: bool
+        self,
+        geometry: Geometry,
+        dtype: torch.dtype,
+        card: Card,
+        effort: Effort,
+        run: int,
+        taps: int,
+        vector: int,
+        in_input: bool,
     ) -> None:
         self.geometry, self.dtype, self.card, self.effort = geometry, dtype, card, effort
         self.run, self.taps, self.vector = run, taps, vector
-        self.source, self.target = (geometry.out_size, geometry.size) if in_input else (geometry.size, geometry.out_size)
+        self.source, self.target = (
+            (geometry.out_size, geometry.size) if in_input else (geometry.size, geometry.out_size)
+        )
         self.channels = geometry.channels * (1 if in_input else geometry.multiplier)
         self.lanes, self.across, self.weight_bytes = 1, 1, 0
         if geometry.channels_last:
             self.lanes = vector
-            per_set = vector * prod(geometry.kernel) * (geometry.multiplier if in_input else 1) * sum_type(dtype).itemsize
-            most = min(32, effort.line_bytes // (vector * dtype.itemsize))
+            per_set = (
+                vector * prod(geometry.kernel) * (geometry.multiplier if in_input else 1) * sum_type(dtype).itemsize
+            )
+            most = min(32, _LINE_BYTES // (vector * dtype.itemsize))
             while self.across < min(most, self.channels // vector) and 2 * self.across * per_set <= 32 * 1024:
                 self.across *= 2
             self.weight_bytes = self.across * per_set
 
-    def launch(self, name: str, skip: int, tap_groups: int = 1, most_turns: int = 1 << 30, **settings: int) -> Launch:
+    def launch(self, name: str, skip: int, tap_groups: int = 1, least_turns: int = 1, **settings: int) -> Launch:
         geometry = self.geometry
         frames, height, width = self.target
         row_runs = ceil_div(width, self.run)
@@ -126,8 +159,10 @@ class _Runs:
         if not geometry.channels_last:
             threads = min(threads, 32 * ceil_div(runs, 32))
         places = threads // self.across
-        shares = ceil_div(self.effort.blocks * self.card.multiprocessors, groups)
-        turns = min(ceil_div(runs, shares * places), most_turns)
+        # Whole waves of blocks, as few as the effort allows.
+        wave = _BUSY_THREADS // self.effort.threads * self.card.multiprocessors
+        waves = ceil_div(groups * ceil_div(runs, places), wave * self.effort.turns)
+        turns = min(max(least_turns, ceil_div(runs, max(1, waves * wave // groups) * places)), 2 * self.effort.turns)
         runs_per_block = places * max(turns, ceil_div(runs, MOST_SHARES * places))
         sizes = (
             *(self.channels, *divisor(geometry.multiplier), *self.source, *self.target),
@@ -151,10 +186,3 @@ class _Runs:
             **settings,
         )
         return Launch(kernel, (groups, ceil_div(runs, runs_per_block), 1), threads, self.weight_bytes, sizes)
-
-
-def transpose(matrices: int, rows: int, columns: int, dtype: torch.dtype) -> Launch:
-    tiles, widest = (ceil_div(rows, 64), ceil_div(columns, 64)), 16 // dtype.itemsize
-    sizes = (rows, columns, *divisors(*tiles), gcd(columns, widest), gcd(rows, widest))
-    shared_bytes = 64 * (64 * dtype.itemsize + max(4, dtype.itemsize))
-    return Launch(variant("transpose", dtype), (matrices * prod(tiles), 1, 1), 128, shared_bytes, sizes)

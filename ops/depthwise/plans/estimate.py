@@ -1,7 +1,94 @@
-"""A model of a banded kernel's time, good enough to rank tilings."""
+"""A model of a banded kernel's time, good enough to rank tilings. Its constants were fitted to timings on Hopper."""
+
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import torch
 
 from ...runtime.plan import Card, ceil_div
-from .banded import Patches
+from ..geometry import Geometry
+from .banded import Core, Patches
+
+
+class Costs(NamedTuple):
+    """In cycles. Instructions take those of one of a multiprocessor's four schedulers."""
+
+    launch: float = 6000
+    sum_shares: float = 4000
+    block: float = 1000
+    turn: float = 300
+    load_latency: float = 1500
+    hidden_latency: float = 0.3  # what lookahead leaves of it
+    mma: float = 6
+    matrix_load: float = 3
+    item: float = 150
+    task_row: float = 30
+    table_entry: float = 20
+    total: float = 30
+    place: float = 55
+    access: float = 6
+    pixel_pair: float = 80
+    lone_warp: float = 1.4  # how much slower a warp is than its scheduler
+    lone_staging: float = 3
+    byte: float = 0.05
+    byte_alone: float = 0.02
+    read_request: float = 2
+    write_request: float = 2
+    overlap: float = 2.5  # the norm that blends the limits
+    second_wave: float = 0.5
+
+
+FORWARD = Costs(
+    launch=10700.0,
+    sum_shares=4000.0,
+    block=612.0,
+    turn=461.0,
+    load_latency=872.0,
+    hidden_latency=0.0683,
+    mma=2.28,
+    matrix_load=5.12,
+    item=107.0,
+    task_row=3.48,
+    table_entry=21.6,
+    total=30.0,
+    place=30.2,
+    access=0.872,
+    pixel_pair=6.35,
+    lone_warp=1.81,
+    lone_staging=3.81,
+    byte=0.039,
+    byte_alone=0.000143,
+    read_request=0.147,
+    write_request=1.93,
+    overlap=1.0,
+    second_wave=0.74,
+)
+WEIGHT_GRADIENT = Costs(
+    launch=14000.0,
+    sum_shares=14500.0,
+    block=872.0,
+    turn=648.0,
+    load_latency=685.0,
+    hidden_latency=0.06,
+    mma=2.4,
+    matrix_load=4.85,
+    item=34.9,
+    task_row=22.9,
+    table_entry=20.0,
+    total=89.5,
+    place=36.5,
+    access=3.98,
+    pixel_pair=44.5,
+    lone_warp=1.73,
+    lone_staging=3.33,
+    byte=0.0235,
+    byte_alone=0.00974,
+    read_request=0.268,
+    write_request=2.0,
+    overlap=1.0,
+    second_wave=0.995,
+)
 
 
 def resident_blocks(patches: Patches, card: Card) -> int:
@@ -10,18 +97,118 @@ def resident_blocks(patches: Patches, card: Card) -> int:
     return max(1, min(by_memory, patches.core.max_threads // 32 // patches.tiling.warps))
 
 
-def estimate(patches: Patches, card: Card) -> float:
-    geometry, core, tiling = patches.geometry, patches.core, patches.tiling
-    resident = resident_blocks(patches, card)
-    blocks = ceil_div(patches.channel_groups * tiling.shares, card.multiprocessors)
+def estimate(patches: Patches, card: Card, costs: Costs | None = None) -> float:
+    """Cycles from launch to finish."""
+    core, tiling = patches.core, patches.tiling
+    costs = costs or (WEIGHT_GRADIENT if core.shifts else FORWARD)
     turns = ceil_div(patches.count, tiling.shares)
-    rows = min(geometry.kernel[1], geometry.size[1] + core.rows)
-    if tiling.images >= 8:
-        rows *= 0.85
-    mma = patches.items * geometry.kernel[0] * rows * core.rows * core.tiles * core.band_tiles * 0.8 * tiling.channels
-    mma *= patches.parts * (patches.parts + 1) / 2
-    memory = tiling.channels * (patches.in_plane * patches.parts + patches.out_plane) / 13
-    tasks = patches.tasks
-    alone = mma / tasks * 6 * ceil_div(tasks, tiling.warps) + (500 if tiling.lookahead else 2500 + memory / 2)
-    together = min(resident, blocks) * max(mma, memory)
-    return ceil_div(blocks, resident) * (3000 + turns * (alone**2 + together**2) ** 0.5) + 4000 * (core.shifts and tiling.shares > 1)
+    task = _weight_gradient_task(patches, costs, turns) if core.shifts else _forward_task(patches, costs)
+    staging, requests, round_trips = _staging(patches, costs)
+    taps = tiling.channels * prod(patches.geometry.kernel[:2]) / 32
+    setup = taps * (
+        costs.total * patches.geometry.kernel[2] if core.shifts else costs.table_entry * 8 * core.band_tiles
+    )
+    traffic = tiling.channels * patches.dtype.itemsize * 8 * core.rows
+    traffic *= patches.in_units * core.in_tiles + patches.out_units * core.tiles
+
+    # One group of channels, for a block that has the multiprocessor to itself, and as a load on the multiprocessor.
+    waiting = costs.load_latency * round_trips + costs.byte_alone * traffic
+    waiting *= turns * costs.hidden_latency + (1 - costs.hidden_latency) / tiling.rounds if tiling.lookahead else turns
+    crowding = max(costs.lone_warp, min(patches.tasks, tiling.warps) / 4)
+    alone = (
+        turns * (costs.turn + requests + crowding * task * ceil_div(patches.tasks, tiling.warps))
+        + waiting
+        + costs.block
+    )
+    alone += (turns * staging + setup) * max(costs.lone_staging / tiling.warps, 1 / 4)
+    work = (turns * (task * patches.tasks + staging + costs.turn * tiling.warps / 4) + setup) / 4 + turns * requests / 2
+    memory = turns * traffic * costs.byte
+
+    def together(blocks: int) -> float:
+        return (alone**costs.overlap + (blocks * work) ** costs.overlap + (blocks * memory) ** costs.overlap) ** (
+            1 / costs.overlap
+        )
+
+    blocks = ceil_div(ceil_div(patches.channel_groups, tiling.rounds) * tiling.shares, card.multiprocessors)
+    resident = min(blocks, resident_blocks(patches, card))
+    waves, left_over = divmod(blocks, resident)
+    last = costs.second_wave * together(left_over) + (1 - costs.second_wave) * together(resident) * left_over / resident
+    fixed = costs.launch + (costs.sum_shares if core.shifts and tiling.shares > 1 else 0)
+    return fixed + tiling.rounds * (waves * together(resident) + (last if left_over else 0))
+
+
+def estimate_transposes(geometry: Geometry, dtype: torch.dtype, card: Card) -> float:
+    """Cycles to change the memory format of a pass's two activations."""
+    traffic = 2 * dtype.itemsize * (prod(geometry.input_shape) + prod(geometry.output_shape))
+    return 8000 + 0.08 * traffic / card.multiprocessors
+
+
+def _forward_task(patches: Patches, costs: Costs) -> float:
+    core, tiling, geometry = patches.core, patches.tiling, patches.geometry
+    span = core.rows * min(tiling.strips, ceil_div(16, tiling.images))
+    steps = _useful_shifts(geometry.size[1], geometry.out_size[1], geometry.kernel[1], geometry.padding[1], span) / 2
+    loads = core.in_tiles + core.band_tiles
+    frame = steps * (core.rows * _band_products(core) * costs.mma + loads * costs.matrix_load) + costs.item
+    return patches.products * geometry.kernel[0] * frame + costs.task_row * core.rows * core.tiles / 4
+
+
+def _weight_gradient_task(patches: Patches, costs: Costs, turns: int) -> float:
+    core, tiling, geometry = patches.core, patches.tiling, patches.geometry
+    height = geometry.kernel[1]
+    useful = _useful_shifts(
+        geometry.size[1], geometry.out_size[1], height, geometry.padding[1], core.rows + core.shifts // 2
+    )
+    items = patches.out_units * useful / (height + 1) / 16 + (0.5 if tiling.images % 16 else 0)
+    items = min(items / tiling.slices + (0.3 if tiling.slices > 1 else 0), ceil_div(patches.items, tiling.slices))
+    loads = core.rows // 2 * core.tiles + (core.rows + core.shifts - 2) * (core.in_tiles / 2 + 1)
+    item = core.rows // 2 * core.shifts * _band_products(core) * costs.mma + loads * costs.matrix_load
+    flush = costs.task_row * (core.shifts + 1) * (core.band_tiles + 3) / 4
+    if patches.copies_directly and patches.tasks <= tiling.warps:
+        flush /= turns
+    return patches.products * (items * item + costs.item) + flush
+
+
+def _staging(patches: Patches, costs: Costs) -> tuple[float, float, float]:
+    """Per patch: instruction cycles, cycles of requests for less than a cache line, and waits for memory."""
+    core, tiling, geometry = patches.core, patches.tiling, patches.geometry
+    cycles = requests = round_trips = 0.0
+    sides = (
+        (patches.in_units * core.in_tiles, geometry.size, True),
+        (patches.out_units * core.tiles, geometry.out_size, core.shifts > 0),
+    )
+    for tiles, size, is_read in sides:
+        pixels, vector = 8 * core.rows * tiles, patches.vector(size)
+        accesses = (
+            pixels * ceil_div(tiling.channels, vector) / 32
+            if geometry.channels_last
+            else pixels * tiling.channels / vector / 32
+        )
+        if geometry.channels_last:
+            cycles += accesses / 2 * (costs.pixel_pair + costs.access * vector * patches.parts)
+            requests += pixels * (costs.read_request if is_read else costs.write_request)
+            round_trips += is_read * max(1, accesses / 8 / tiling.warps)
+        else:
+            cycles += accesses * (costs.place / tiling.images + costs.access * patches.parts)
+            waits = vector == 1 or not patches.copies_directly
+            round_trips += is_read * (
+                max(1, accesses / min(tiling.images, 16 // vector) / tiling.warps) if waits else 0.5
+            )
+    return cycles, requests, round_trips
+
+
+@lru_cache(maxsize=256)
+def _band_products(core: Core) -> int:
+    """MMAs per pair of rows."""
+    if core.halo:
+        return core.tiles * core.band_tiles
+    return sum(min(core.left, out) + 1 + min(core.right, core.tiles - 1 - out) for out in range(core.tiles))
+
+
+@lru_cache(maxsize=256)
+def _useful_shifts(height: int, out_height: int, kernel: int, padding: int, span: int) -> float:
+    """The mean number of shifts through which `span` output rows meet the input."""
+    tops = range(0, out_height, span)
+    tops = tops[:: ceil_div(len(tops), 64)]
+    return sum(
+        max(1, min(kernel + 1, height + padding - top) - max(0, padding - top - span + 2)) for top in tops
+    ) / len(tops)

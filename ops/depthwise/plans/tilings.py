@@ -26,9 +26,12 @@ def candidates(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -
             room = card.multiprocessors * resident_blocks(patches, card)
             counts = {max(1, min(waves * room // patches.channel_groups, patches.count)) for waves in (0.5, 1, 2, 4)}
             for turns in sorted({ceil_div(patches.count, int(shares)) for shares in counts}):
+                shares = min(ceil_div(patches.count, turns), MOST_SHARES)
                 if turns > tiling.lookahead:
-                    shares = min(ceil_div(patches.count, turns), MOST_SHARES)
                     yield Patches(geometry, dtype, core, tiling._replace(shares=shares))
+                rounds = ceil_div(patches.channel_groups * shares, room)
+                if tiling.lookahead and rounds > 1 and patches.copies_directly:
+                    yield Patches(geometry, dtype, core, tiling._replace(shares=shares, rounds=rounds))
 
 
 def _boxes(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> list[Patches]:
@@ -48,7 +51,7 @@ def _boxes(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> li
             sector_use = min(box[0] * dtype.itemsize, 16) / 16 if geometry.channels_last else 1
             scored.append((staged / sector_use, patches))
     least = min((waste for waste, _ in scored), default=0)
-    return [patches for waste, patches in scored if waste <= 2 * least]
+    return [patches for waste, patches in scored if waste <= 1.7 * least]
 
 
 def _even_cuts(size: int) -> set[int]:
@@ -57,7 +60,7 @@ def _even_cuts(size: int) -> set[int]:
 
 def _crews(patches: Patches) -> Iterator[Tiling]:
     core, tiling, geometry = patches.core, patches.tiling, patches.geometry
-    asynchronous = not geometry.channels_last and patches.parts == 1 and patches.vector(geometry.size) > 1
+    asynchronous = geometry.channels_last or (patches.parts == 1 and patches.vector(geometry.size) > 1)
     tasks = patches.tasks
     most = core.max_threads // 32
     for warps in sorted({2, 4, 8, min(12, most), min(16, most), min(max(2, tasks), most)}):

@@ -71,6 +71,12 @@ inline void await_copies() {
   emulator::await_copies(PENDING);
 }
 
+// Touches both ends, so that a stray or misaligned range fails.
+inline void prefetch(const void* source, u32 bytes) {
+  using Piece = Vector<u32, 4>;
+  volatile u32 ends = load<Piece>(source).at[0] ^ load<Piece>(static_cast<const char*>(source) + bytes - 16).at[3];
+}
+
 inline float shuffle_xor(float value, int mask) { return emulator::from_lane(value, threadIdx.x ^ mask); }
 inline f64 shuffle_xor(f64 value, int mask) { return emulator::from_lane(value, threadIdx.x ^ mask); }
 

@@ -1,0 +1,23 @@
+"""Launches of the small kernels that run before or after a convolution's own."""
+
+from functools import lru_cache
+from math import gcd, prod
+
+import torch
+
+from ...runtime.plan import Launch, ceil_div, divisors
+from .variants import variant
+
+
+@lru_cache(maxsize=4096)
+def sum_shares(totals: int, shares: int, dtype: torch.dtype) -> Launch:
+    threads = 32 * min(32, ceil_div(shares, 4))
+    return Launch(variant("sum_shares", dtype), (ceil_div(totals, 32), 1, 1), threads, 8 * threads, (totals, shares))
+
+
+@lru_cache(maxsize=4096)
+def transpose(matrices: int, rows: int, columns: int, dtype: torch.dtype) -> Launch:
+    tiles, widest = (ceil_div(rows, 64), ceil_div(columns, 64)), 16 // dtype.itemsize
+    sizes = (rows, columns, *divisors(*tiles), gcd(columns, widest), gcd(rows, widest))
+    shared_bytes = 64 * (64 * dtype.itemsize + max(4, dtype.itemsize))
+    return Launch(variant("transpose", dtype), (matrices * prod(tiles), 1, 1), 128, shared_bytes, sizes)
