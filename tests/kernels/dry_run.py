@@ -1,0 +1,36 @@
+"""Finds out what the passes would launch, without memory or compilers."""
+
+import torch
+from widekernel.ops.depthwise import cuda
+
+PASSES = ("forward", "input_gradient", "weight_gradient")
+
+
+class RecordingGpu:
+    def __init__(self, card):
+        self.card = card
+        self.launches = []
+
+    def empty(self, shape, dtype, channels_last=False):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def launch(self, launch, *tensors):
+        self.launches.append(launch)
+
+
+def run_pass(name, geometry, tensors, gpu):
+    input, weight, bias, grad_output = tensors
+    operands = {
+        "forward": (input, weight, bias),
+        "input_gradient": (grad_output, weight),
+        "weight_gradient": (input, grad_output),
+    }
+    return getattr(cuda, name)(*operands[name], geometry, gpu=gpu)
+
+
+def launches(name, geometry, dtype, card):
+    """Of one pass, helper kernels included."""
+    gpu = RecordingGpu(card)
+    shapes = (geometry.input_shape, geometry.weight_shape, geometry.weight_shape[:1], geometry.output_shape)
+    run_pass(name, geometry, [gpu.empty(shape, dtype) for shape in shapes], gpu)
+    return gpu.launches

@@ -1,0 +1,66 @@
+"""Picks a few of a banded kernel's candidate tilings, which together take every path that any of them takes."""
+
+import functools
+import random
+from typing import NamedTuple
+
+from widekernel.ops.depthwise.plans import choice, cores, tilings
+
+
+class Pick(NamedTuple):
+    plan: choice.Plan
+    paths: frozenset[str]
+
+
+@functools.cache
+def picks(name, geometry, dtype, card):
+    geometry = geometry.as_volume()
+    if name == "input_gradient":
+        padding = tuple(taps - 1 - zeros for taps, zeros in zip(geometry.kernel, geometry.padding, strict=True))
+        geometry = geometry._replace(size=geometry.out_size, out_size=geometry.size, padding=padding)
+    fit = cores.weight_gradient_core if name == "weight_gradient" else cores.forward_core
+    candidates = [(patches, _paths(patches)) for patches in tilings.candidates(geometry, dtype, fit(geometry), card)]
+    assert candidates, f"no tiling of {geometry} fits {card}"
+    random.Random(f"{name} {geometry}").shuffle(candidates)
+
+    picked, missing = [], set().union(*(paths for _, paths in candidates))
+    while missing:
+        patches, paths = max(candidates, key=lambda candidate: len(candidate[1] & missing))
+        launch = patches.weight_gradient() if name == "weight_gradient" else patches.forward(name == "input_gradient")
+        picked.append(Pick(choice.Plan(launch, transposes=False), paths))
+        missing -= paths
+    return picked
+
+
+def _paths(patches):
+    geometry, core, tiling = patches.geometry, patches.core, patches.tiling
+    frame_patches, row_patches, column_patches = patches.per_axis
+    several_turns = patches.count > tiling.shares
+    taken = {
+        "one turn": not several_turns,
+        "several turns": several_turns and not tiling.lookahead,
+        "several turns with lookahead": several_turns and tiling.lookahead,
+        # The weight gradient empties its registers every 16 turns.
+        "many turns of one task": patches.count > 16 * tiling.shares and patches.tasks <= tiling.warps,
+        "rounds": tiling.rounds > 1,
+        "rounds of several turns": tiling.rounds > 1 and several_turns,
+        "one share": tiling.shares == 1,
+        "shares": tiling.shares > 1,
+        "uneven shares": patches.count % tiling.shares,
+        "slices": tiling.slices > 1,
+        "several tasks per warp": patches.tasks > tiling.warps,
+        "idle warps": patches.tasks < tiling.warps,
+        "several items": patches.items > 1,
+        "halo": core.halo and column_patches > 1,
+        "whole rows": not core.halo,
+        "row patches": row_patches > 1,
+        "frame patches": frame_patches > 1,
+        "several frames per patch": tiling.frames > 1,
+        "channel tail": geometry.channels % tiling.channels,
+        "batch tail": geometry.batch % tiling.images,
+        # An odd count of shifts could run on into the next channel's table.
+        f"several channels of {'odd' if geometry.kernel[1] % 2 else 'even'} height": tiling.channels > 1,
+        f"input vectors of {patches.vector(geometry.size)} x {patches.dtype.itemsize} bytes": True,
+        f"output vectors of {patches.vector(geometry.out_size)} x {patches.dtype.itemsize} bytes": True,
+    }
+    return frozenset(path for path, is_taken in taken.items() if is_taken)

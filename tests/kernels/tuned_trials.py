@@ -1,0 +1,63 @@
+"""Small cases that take the paths of large ones, because they are planned for a card that they fill."""
+
+from depthwise_cases import Case
+from torch import bfloat16, float16, float32, float64
+from widekernel.ops.runtime.plan import Card
+
+from .trial import Trial
+
+# With the least shared memory of any supported card, so that their launches run on all of them.
+ONE, TWO = (Card(86, multiprocessors, 99 * 1024) for multiprocessors in (1, 2))
+CONTIGUOUS, CHANNELS_LAST = False, True
+
+BANDED = [
+    Trial(*settings, picks_tilings=True)
+    for settings in [
+        (Case("many-channels", (19, 37, 7, 8), 13), bfloat16, CONTIGUOUS, ONE),
+        (Case("many-channels", (5, 40, 7, 7), 13), float16, CHANNELS_LAST, TWO),
+        (Case("many-images", (301, 2, 12, 6), (6, 7), padding="same"), float16, CONTIGUOUS, ONE),
+        (Case("31x31", (5, 3, 37, 28), 31, bias=False), bfloat16, CONTIGUOUS, TWO),
+        (Case("wide", (3, 5, 21, 99), (4, 19), padding=(3, 11)), float16, CONTIGUOUS, TWO),
+        (Case("wide", (3, 6, 21, 75), (6, 9), padding=(0, 13)), bfloat16, CHANNELS_LAST, TWO),
+        (Case("video", (3, 5, 7, 10, 16), (3, 4, 5), padding=(2, 1, 2)), bfloat16, CONTIGUOUS, TWO),
+        (Case("video", (3, 12, 7, 9, 6), (2, 5, 5), padding="same"), bfloat16, CHANNELS_LAST, TWO),
+        (Case("odd-channels", (35, 3, 9, 11), 7), float16, CHANNELS_LAST, TWO),
+        *(
+            (Case(f"width-{width}", (7, 3, 13, width), (8, 11), padding="same"), float32, CONTIGUOUS, TWO)
+            for width in (10, 11, 12)
+        ),
+        *(
+            (Case(f"channels-{channels}", (7, channels, 13, 6), 9), float32, CHANNELS_LAST, TWO)
+            for channels in (3, 6, 12)
+        ),
+    ]
+]
+
+DIRECT = [
+    Trial(Case("stride-2", (9, 3, 130, 64), 3, stride=2), bfloat16, CONTIGUOUS, ONE),
+    Trial(Case("stride-2", (5, 70, 30, 37), 3, stride=2), bfloat16, CHANNELS_LAST, TWO),
+    Trial(Case("stride-2-one-channel", (40, 1, 90, 68), 3, stride=2), float16, CONTIGUOUS, TWO),
+    Trial(Case("stride-2-narrow", (3, 3, 9, 24), 5, stride=2), bfloat16, CONTIGUOUS, TWO),
+    Trial(Case("tap-chunks", (2, 3, 9, 46), (3, 37), stride=(1, 2)), float32, CONTIGUOUS, TWO),
+    Trial(Case("tap-chunks", (2, 6, 11, 29), (13, 11), dilation=(1, 2)), float16, CHANNELS_LAST, TWO),
+    Trial(Case("long-stride", (3, 3, 23, 41), (4, 7), stride=(6, 5), multiplier=2), float64, CONTIGUOUS, ONE),
+    Trial(Case("long-stride", (3, 5, 23, 41), 3, stride=7, dilation=6, multiplier=3), float32, CHANNELS_LAST, ONE),
+    Trial(Case("long-dilation", (2, 3, 19, 31), 3, dilation=(2, 9)), bfloat16, CONTIGUOUS, ONE),
+    Trial(Case("video", (2, 3, 9, 13, 12), (5, 7, 5), (2, 1, 2), dilation=(1, 2, 1)), float16, CONTIGUOUS, ONE),
+    Trial(Case("video", (2, 10, 5, 9, 11), 3, stride=(1, 2, 2)), float64, CHANNELS_LAST, ONE),
+]
+
+# Their weights do not fit in shared memory, which only channels-last kernels need.
+HUGE_WEIGHTS = [
+    Trial(Case("huge-weights", (2, 2, 9, 8), 121, stride=2), float64, CHANNELS_LAST, ONE),
+    Trial(Case("huge-weights-3d", (2, 2, 2, 3, 5), 25, stride=(1, 1, 2)), float32, CHANNELS_LAST, ONE),
+]
+
+# Maps and channel counts of more than one tile of the transposition, with and without vectors.
+TRANSPOSED = [
+    Trial(Case("transposed", (2, 72, 16, 24), 31), bfloat16, CHANNELS_LAST, ONE, transposes=True),
+    Trial(Case("transposed-even", (2, 66, 5, 12), 13), float16, CHANNELS_LAST, ONE, transposes=True),
+    Trial(Case("transposed-odd", (2, 67, 9, 15), 13), float16, CHANNELS_LAST, ONE, transposes=True),
+]
+
+TUNED = BANDED + DIRECT + HUGE_WEIGHTS + TRANSPOSED
