@@ -162,13 +162,13 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
     stage<OutLayout>(planes + input_bytes, dy, p, p.out, patch.out);
   };
   const auto clear_totals = [&](const Patch&) { clear_shared(ZERO_BYTES, shape.total_bytes); };
-  const auto hint = [&](const Patch& patch) {
+  const auto foresee = [&](const Patch& patch) {
     prefetch_channels_last(x, p, p.in, patch.in);
     prefetch_channels_last(dy, p, p.out, patch.out);
   };
   Bands bands = {};
   int turns = 0;
-  walk(p, load_patch, clear_totals, hint, [&](int buffer, const Patch& patch, const Turn& turn) {
+  walk(p, load_patch, clear_totals, foresee, [&](int buffer, const Patch& patch, const Turn& turn) {
     const int channels = patch.out.channels, planes = buffers + buffer * buffer_bytes;
     const int tasks = channels * p.kernel.frames * shape.shift_groups.value * shape.slices.value;
     // A warp with one task can keep its sums in registers, but tensor cores lose accuracy over a long sum.
@@ -177,7 +177,9 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
 #pragma unroll 1
     for (int task = warp; task < tasks; task += warps) {
       int channel = task;
-      const int first_shift = shape.shift_groups.split(channel) * SHIFTS;
+      // The outer shifts meet the most padding. They go to the first warps, which stage the most.
+      int turned = shape.shift_groups.split(channel) + shape.shift_groups.value * 3 / 4;
+      const int first_shift = shape.shift_groups.split(turned) * SHIFTS;
       const int q = VOLUME ? shape.kernel_frames.split(channel) : 0;
       const int slice = shape.slices.split(channel);
 #pragma unroll 1
@@ -192,7 +194,7 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
       add_diagonals(totals + group * (SHIFTS + 1) * p.kernel.width, bands, scratch, p, first_shift);
       clear(bands);
     }
-    __syncthreads();
+    if (!COPIES_DIRECTLY || !p.lookahead || turn.closes_group(p)) __syncthreads();
     if (turn.closes_group(p)) {
       store_totals(dw, shares, totals, shape, patch.out);
       __syncthreads();

@@ -2,6 +2,7 @@
 //
 //   y[n, c, o] = bias[c] + sum over taps t of  x[n, c / multiplier, o * stride + t * dilation - padding] * w[c, t]
 //
+// With a mirrored kernel this is also the input gradient at stride 1.
 // Runs (see runs.cuh) lie in y, and each kernel row reads one window of x.
 // Compile-time settings: those of runs.cuh, and TAP_ROWS: 1, or the kernel's height to load all its rows at once.
 

@@ -40,7 +40,7 @@ struct PeriodicShape {
   Period frames, rows;
 };
 
-// The unused bias gives it the signature of banded_forward, which computes the same at stride 1.
+// The unused bias gives it the signature of the forward kernels, which take its place at stride 1.
 extern "C" __global__ void __launch_bounds__(256)
 direct_input_gradient(const Element* __restrict__ dy, const Element* __restrict__ w, const Element*, Element* __restrict__ dx,
                       const PeriodicShape periodic) {

@@ -29,6 +29,7 @@ struct Shape {
   Divisor across;
   int store_vector;
   Divisor taps;
+  int mirrored;  // reverses each kernel
 };
 
 struct Run {
@@ -105,9 +106,11 @@ struct Weights {
   static constexpr int PIECES = LANES * sizeof(Real) / sizeof(Tap), PIECE_LANES = LANES / PIECES;
   const Element* own;
   const Tap* staged;
-  int across;
+  int across, direction;
 
   __device__ __forceinline__ Weights(const Element* w, const Shape& shape, const Share& share, int per_channel) {
+    direction = shape.mirrored ? -1 : 1;
+    if (shape.mirrored) w += shape.taps.value - 1;
     own = w + i64(share.channel) * per_channel * shape.taps.value;
     if constexpr (CHANNELS_LAST) {
       across = shape.across.value;
@@ -119,7 +122,7 @@ struct Weights {
         const int channel = index & (1 << shift) - 1, tap = index >> shift, lane = channel % LANES;
         const int cell = ((tap * PIECES + lane / PIECE_LANES) * across + channel / LANES) * PIECE_LANES + lane % PIECE_LANES;
         if (first + channel < shape.channels) {
-          reinterpret_cast<Real*>(shared_memory())[cell] = widen(w[i64(first + channel) * taps + tap]);
+          reinterpret_cast<Real*>(shared_memory())[cell] = widen(w[i64(first + channel) * taps + direction * tap]);
         }
       }
       __syncthreads();
@@ -135,7 +138,7 @@ struct Weights {
         for (int i = 0; i < PIECE_LANES; i++) to[piece * PIECE_LANES + i] = values.at[i];
       }
     } else {
-      to[0] = widen(own[tap]);
+      to[0] = widen(own[direction * tap]);
     }
   }
 };

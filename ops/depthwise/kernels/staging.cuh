@@ -132,27 +132,28 @@ struct PixelPair {
   }
 };
 
-template <class L, int VECTOR>
-__device__ __forceinline__ void stage_channels_last(char* planes, const Element* tensor, const Patching& p, const Side& side,
-                                                    const Origin& origin) {
+// COUNT pixel pairs per thread on their way to shared memory.
+template <class L, int VECTOR, int COUNT>
+struct Fetched {
   using Pair = PixelPair<L, VECTOR, PARTS>;
   using Pixel = Bits<Element, VECTOR>;
-  constexpr int IN_FLIGHT = 4;
-  const int count = Pair::count(p, side);
-#pragma unroll 1
-  for (int first = threadIdx.x; first < count; first += IN_FLIGHT * blockDim.x) {
-    Pixel pixels[IN_FLIGHT][2] = {};
-    int cells[IN_FLIGHT];
+  Pixel pixels[COUNT][2];
+  int cells[COUNT];
+
+  __device__ __forceinline__ void fetch(const Element* tensor, const Patching& p, const Side& side, const Origin& origin, int first) {
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) {
-      const Pair pair(p, side, origin, first + i * blockDim.x);
+    for (int i = 0; i < COUNT; i++) {
+      const Pair pair(p, side, origin, first + i * blockDim.x + threadIdx.x);
       cells[i] = pair.cell;
-      if (pair.inside[0]) pixels[i][0] = load<Pixel>(tensor + pair.at);
-      if (pair.inside[1]) pixels[i][1] = load<Pixel>(tensor + pair.at + p.channels);
+      pixels[i][0] = pair.inside[0] ? load<Pixel>(tensor + pair.at) : Pixel{};
+      pixels[i][1] = pair.inside[1] ? load<Pixel>(tensor + pair.at + p.channels) : Pixel{};
     }
+  }
+
+  __device__ __forceinline__ void put(char* planes, const Patching& p, const Side& side, int first) const {
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) {
-      if (first + i * blockDim.x >= count) break;
+    for (int i = 0; i < COUNT; i++) {
+      if (first + i * blockDim.x + threadIdx.x >= Pair::count(p, side)) break;
 #pragma unroll
       for (int c = 0; c < VECTOR; c++) {
         char* cell = planes + cells[i] + c * PARTS * side.plane_bytes;
@@ -160,6 +161,18 @@ __device__ __forceinline__ void stage_channels_last(char* planes, const Element*
         else store(cell, __byte_perm(pixels[i][0].words[c / 2], pixels[i][1].words[c / 2], c % 2 ? 0x7632 : 0x5410));
       }
     }
+  }
+};
+
+template <class L, int VECTOR>
+__device__ __forceinline__ void stage_channels_last(char* planes, const Element* tensor, const Patching& p, const Side& side,
+                                                    const Origin& origin, int first) {
+  constexpr int IN_FLIGHT = 4;
+#pragma unroll 1
+  for (; first < PixelPair<L, VECTOR, PARTS>::count(p, side); first += IN_FLIGHT * blockDim.x) {
+    Fetched<L, VECTOR, IN_FLIGHT> fetched;
+    fetched.fetch(tensor, p, side, origin, first);
+    fetched.put(planes, p, side, first);
   }
 }
 
@@ -192,12 +205,12 @@ __device__ __forceinline__ void unstage_channels_last(Element* tensor, const cha
   }
 }
 
-// Starts filling `planes` with a patch of `tensor`, and with zeros past its edges.
+// Starts filling `planes` with a patch of `tensor`, and with zeros past its edges. `first_pair` pixel pairs are there already.
 template <class L>
 __device__ __forceinline__ void stage(char* planes, const Element* tensor, const Patching& p, const Side& side,
-                                      const Origin& origin) {
+                                      const Origin& origin, int first_pair = 0) {
   with_vector<WIDEST_VECTOR>(side.vector, [&](auto vector) {
-    if constexpr (CHANNELS_LAST) stage_channels_last<L, decltype(vector)::VALUE>(planes, tensor, p, side, origin);
+    if constexpr (CHANNELS_LAST) stage_channels_last<L, decltype(vector)::VALUE>(planes, tensor, p, side, origin, first_pair);
     else stage_contiguous<L, decltype(vector)::VALUE>(planes, tensor, p, side, origin);
   });
 }
@@ -224,26 +237,35 @@ __device__ __forceinline__ void prefetch_channels_last(const Element* tensor, co
   if (end > first) prefetch(tensor + first, (end - first) * sizeof(Element));
 }
 
-// Calls load(buffer, patch) and then, once the whole block has what that started, use(buffer, patch, turn) for each
-// turn. The latter must end its reading of the buffer with a barrier. Lookahead uses a second buffer if planes are
-// copied directly, and calls hint(patch) otherwise.
-template <class Load, class Prepare, class Hint, class Use>
-__device__ __forceinline__ void walk(const Patching& p, Load load, Prepare prepare, Hint hint, Use use) {
-  const int second_buffer = COPIES_DIRECTLY && p.lookahead;
+// Takes a block through its patches:
+//   load(buffer, patch)       starts to stage a patch
+//   prepare(patch)            runs before the first patch of a group of channels
+//   use(buffer, patch, turn)  sees all that those two did, and ends with a barrier if they would disturb it
+// Lookahead loads the next patch into a second buffer if planes are copied directly. If channels are last it calls
+// foresee(patch) instead.
+template <class Load, class Prepare, class Foresee, class Use>
+__device__ __forceinline__ void walk(const Patching& p, Load load, Prepare prepare, Foresee foresee, Use use) {
+  const int two_buffers = COPIES_DIRECTLY && p.lookahead;
   Turn turn, loading;
+  int buffer = 0;
+  bool ready = false;
+  // Each step appears once, which keeps the code small.
 #pragma unroll 1
-  for (int loads = 0; turn.exists(p); loads++) {
-    if (loading.exists(p)) load(loads & second_buffer, Patch(p, loading));
-    commit_copies();
-    loading = loading.next(p);
-    if (loads < second_buffer) continue;
-    const Patch patch(p, turn);
-    if (turn.opens_group()) prepare(patch);
-    if (CHANNELS_LAST && p.lookahead && loading.exists(p)) hint(Patch(p, loading));
-    if (second_buffer) await_copies<1>();
-    else await_copies<0>();
+  while (turn.exists(p)) {
+    if ((two_buffers || !ready) && loading.exists(p)) {
+      load(buffer ^ ready, Patch(p, loading));
+      commit_copies();
+      loading = loading.next(p);
+    }
+    if (ready) {
+      if (CHANNELS_LAST && p.lookahead && loading.exists(p)) foresee(Patch(p, loading));
+      use(buffer, Patch(p, turn), turn);
+      turn = turn.next(p), buffer ^= two_buffers, ready = false;
+      if (!two_buffers || !turn.exists(p)) continue;
+    }
+    if (turn.opens_group()) prepare(Patch(p, turn));
+    await_copies();
     __syncthreads();
-    use(loads - second_buffer & second_buffer, patch, turn);
-    turn = turn.next(p);
+    ready = true;
   }
 }

@@ -21,6 +21,7 @@ class Core(NamedTuple):
     rows: int
     max_threads: int
     shifts: int = 0  # only the weight gradient has them
+    held_pairs: int = 0  # only the channels-last forward has them
 
     @property
     def band_tiles(self) -> int:
@@ -81,7 +82,9 @@ class Patches:
         return zeros + self.parts * self._table_bytes + tiling.channels * self.out_plane + buffers * self.in_plane
 
     def forward(self, mirrored: bool) -> Launch:
-        own_sizes = (*divisor(self.geometry.kernel[1] + 2), self._table_bytes, *divisor(self.items), mirrored)
+        frames, height, _ = self.geometry.kernel
+        crew = 32 * self.tiling.warps // (self.tiling.channels * frames * self._table_pitch)
+        own_sizes = (*divisor(min(max(1, crew), height)), self._table_bytes, *divisor(self.items), mirrored)
         return self._launch("banded_forward", own_sizes)
 
     def weight_gradient(self) -> Launch:
@@ -104,11 +107,14 @@ class Patches:
         return _round_up(4 * self.tasks * (self.core.shifts + 1) * self.geometry.kernel[2])
 
     @property
+    def _table_pitch(self) -> int:
+        core = self.core
+        return 8 * core.band_tiles + (0 if core.halo or max(core.left, core.right) < core.tiles - 1 else 6)
+
+    @property
     def _table_bytes(self) -> int:
-        core, (frames, height, _) = self.core, self.geometry.kernel
-        margin = 6 if core.halo or max(core.left, core.right) < core.tiles - 1 else 0
-        rows = self.tiling.channels * frames * (height + 2) + 2
-        return _round_up(4 * (rows * (8 * core.band_tiles + 6 - margin) + margin))
+        frames, height, _ = self.geometry.kernel
+        return _round_up(4 * ((self.tiling.channels * frames * (height + 2) + 2) * self._table_pitch + 6))
 
     def _launch(self, name: str, own_sizes: tuple[int, ...]) -> Launch:
         geometry, tiling = self.geometry, self.tiling

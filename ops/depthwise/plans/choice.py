@@ -1,7 +1,7 @@
 """Chooses the kernel for each pass, and whether channels-last tensors are transposed for it."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple
 
@@ -26,21 +26,15 @@ class Plan(NamedTuple):
 
 @_remembered
 def forward(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
-    geometry = geometry.as_volume()
-    if patches := _banded(geometry, dtype, card, forward_core):
-        return Plan(patches.forward(mirrored=False), patches.geometry != geometry)
-    return _direct(geometry, dtype, card, direct.forward)
+    return _correlation(geometry.as_volume(), dtype, card, mirrored=False)
 
 
 @_remembered
 def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
     geometry = geometry.as_volume()
-    # At stride 1 it is a convolution from output to input, with the kernel mirrored.
-    padding = tuple(kernel - 1 - padding for kernel, padding in zip(geometry.kernel, geometry.padding, strict=True))
-    backwards = geometry._replace(size=geometry.out_size, out_size=geometry.size, padding=padding)
-    if patches := _banded(backwards, dtype, card, forward_core):
-        return Plan(patches.forward(mirrored=True), patches.geometry != backwards)
-    return _direct(geometry, dtype, card, direct.input_gradient)
+    if geometry.multiplier > 1 or max(geometry.stride) > 1:
+        return _direct(geometry, dtype, card, direct.input_gradient)
+    return _correlation(backwards(geometry), dtype, card, mirrored=True)
 
 
 @_remembered
@@ -49,6 +43,19 @@ def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
     if patches := _banded(geometry, dtype, card, weight_gradient_core):
         return Plan(patches.weight_gradient(), patches.geometry != geometry)
     return _direct(geometry, dtype, card, direct.weight_gradient)
+
+
+def backwards(geometry: Geometry) -> Geometry:
+    """At stride 1 the input gradient is this convolution, with the kernel mirrored."""
+    axes = zip(geometry.kernel, geometry.dilation, geometry.padding, strict=True)
+    padding = tuple((kernel - 1) * dilation - padding for kernel, dilation, padding in axes)
+    return geometry._replace(size=geometry.out_size, out_size=geometry.size, padding=padding)
+
+
+def _correlation(geometry: Geometry, dtype: torch.dtype, card: Card, mirrored: bool) -> Plan:
+    if patches := _banded(geometry, dtype, card, forward_core):
+        return Plan(patches.forward(mirrored), patches.geometry != geometry)
+    return _direct(geometry, dtype, card, partial(direct.forward, mirrored=mirrored))
 
 
 @_remembered

@@ -6,25 +6,25 @@ from .banded import Core
 
 _WHOLE_ROW_TILES = (1, 2, 3, 4, 6, 7, 8)
 _HALO_TILES = (5, 6)
-_SPARE_REGISTERS = 44  # addresses and counters
 
 
 def forward_core(geometry: Geometry) -> Core | None:
     """None if the kernel is too wide for the registers."""
     core = _columns(geometry)
     for rows in (4, 2):
-        registers = rows * (4 * core.tiles + 2 * core.in_tiles) + 4 * core.band_tiles + _SPARE_REGISTERS
+        registers = rows * (4 * core.tiles + 2 * core.in_tiles) + 4 * core.band_tiles + 6 * rows + 12
         if registers <= (168 if rows > 2 else 255):
             return core._replace(rows=rows, max_threads=_max_threads(registers))
     return None
 
 
 def weight_gradient_core(geometry: Geometry) -> Core | None:
-    core, count, rows = _columns(geometry), geometry.kernel[1] + 1, 4
-    for most in range(min(count, 8), 0, -1):
+    core, count = _columns(geometry), geometry.kernel[1] + 1
+    rows = 2 if core.halo else 8 if core.tiles == 1 else 4
+    for most in range(min(count, 4 if core.tiles == 2 else 8), 0, -1):
         shifts = ceil_div(count, ceil_div(count, most))
         sums = 4 * core.band_tiles * shifts
-        registers = sums + 2 * rows * core.tiles + 2 * core.in_tiles + _SPARE_REGISTERS
+        registers = sums + 2 * rows * core.tiles + 2 * core.in_tiles + 44
         if registers <= 255 and (sums <= 84 or shifts <= 2):
             return core._replace(rows=rows, shifts=shifts, max_threads=_max_threads(registers))
     return None

@@ -21,20 +21,23 @@ class Effort(NamedTuple):
     turns: int  # runs, if that leaves enough blocks
     threads: int
     lanes: int = 2
-    sums: int = 64  # weight gradient: accumulators
 
 
-def _channels_last_effort(width: int, turns: int) -> Effort:
-    return Effort(8 if width <= 8 else min((14, 16), key=lambda run: ceil_div(width, run) * (run + 2)), turns, 256)
+def _channels_last_effort(geometry: Geometry, width: int, turns: int, widest_for_four: int = 7) -> Effort:
+    lanes = 4 if geometry.channels % 4 == 0 and geometry.kernel[2] <= widest_for_four else 2
+    runs = (7, 8) if lanes == 4 or width <= 8 else (14, 16)
+    return Effort(min(runs, key=lambda run: ceil_div(width, run) * (run + 2)), turns, 256, lanes)
 
 
 def _contiguous_run(geometry: Geometry) -> int:
     return 16 if geometry.stride[2] == 1 or geometry.kernel[2] > 7 else 8
 
 
-def forward(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None) -> Launch:
+def forward(
+    geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None, mirrored: bool = False
+) -> Launch:
     effort = effort or (
-        _channels_last_effort(geometry.out_size[2], 4)
+        _channels_last_effort(geometry, geometry.out_size[2], 4)
         if geometry.channels_last
         else Effort(_contiguous_run(geometry), 1, 128)
     )
@@ -45,11 +48,15 @@ def forward(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort |
     )
     runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
     at_once = geometry.kernel[1] <= 3 and (geometry.stride[2] == 1 or not is_volume(geometry))
-    return runs.launch("direct_forward", skip=-geometry.padding[2], tap_rows=geometry.kernel[1] if at_once else 1)
+    return runs.launch(
+        "direct_forward", skip=-geometry.padding[2], mirrored=mirrored, tap_rows=geometry.kernel[1] if at_once else 1
+    )
 
 
 def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None) -> Launch:
-    effort = effort or (_channels_last_effort(geometry.size[2], 4) if geometry.channels_last else Effort(16, 4, 128))
+    effort = effort or (
+        _channels_last_effort(geometry, geometry.size[2], 4) if geometry.channels_last else Effort(16, 4, 128)
+    )
     stride, dilation, padding = geometry.stride[2], geometry.dilation[2], geometry.padding[2]
     run, taps, phase = stride * ceil_div(effort.run, stride), _taps(geometry), padding % stride
     if stride > _LONGEST_STEP or (taps < geometry.kernel[2] and taps * dilation % stride):
@@ -64,9 +71,9 @@ def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: E
 
 def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None) -> Launch:
     effort = effort or (
-        _channels_last_effort(geometry.out_size[2], 32)
+        _channels_last_effort(geometry, geometry.out_size[2], 32, widest_for_four=3)
         if geometry.channels_last
-        else Effort(_contiguous_run(geometry), 12, 256)
+        else Effort(_contiguous_run(geometry), 12, 256 if geometry.kernel[2] <= 7 else 128)
     )
     run = effort.run if geometry.stride[2] <= _LONGEST_STEP else 1
     taps = _taps(geometry)
@@ -75,7 +82,7 @@ def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: 
     )
     runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
     frames, height, width = geometry.kernel
-    lines = max(1, effort.sums * 4 // sum_type(dtype).itemsize // (taps * runs.lanes))
+    lines = max(1, (256 if taps <= 5 else 128) // sum_type(dtype).itemsize // (taps * runs.lanes))
     tap_rows = _even_piece(height, lines)
     tap_frames = _even_piece(frames, max(1, lines // height))
     groups = (ceil_div(frames, tap_frames), ceil_div(height, tap_rows), ceil_div(width, taps))
@@ -149,7 +156,9 @@ class _Runs:
                 self.across *= 2
             self.weight_bytes = self.across * per_set
 
-    def launch(self, name: str, skip: int, tap_groups: int = 1, least_turns: int = 1, **settings: int) -> Launch:
+    def launch(
+        self, name: str, skip: int, tap_groups: int = 1, least_turns: int = 1, mirrored: bool = False, **settings: int
+    ) -> Launch:
         geometry = self.geometry
         frames, height, width = self.target
         row_runs = ceil_div(width, self.run)
@@ -169,7 +178,7 @@ class _Runs:
             *(*geometry.kernel, *geometry.padding, *geometry.dilation),
             *(*divisor(geometry.stride[0]), *divisor(geometry.stride[1])),
             *(*divisor(row_runs), *divisor(height), *divisor(frames), runs, runs_per_block, *divisor(self.across)),
-            *(gcd(width, self.run, 16 // self.dtype.itemsize), *divisor(prod(geometry.kernel))),
+            *(gcd(width, self.run, 16 // self.dtype.itemsize), *divisor(prod(geometry.kernel)), mirrored),
         )
         kernel = variant(
             name,
