@@ -75,7 +75,7 @@ class EmulatedGpu:
 
     def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
         name = launch.variant.source.stem
-        if problem := _limit_exceeded(launch, self.card):
+        if problem := limit_exceeded(launch, self.card):
             raise EmulatorError(f"{name}: {problem}")
         path = kernel_library(launch.variant)
         library = _load(path)
@@ -107,7 +107,7 @@ def _load(path: Path) -> ctypes.PyDLL:
     return ctypes.PyDLL(str(path))
 
 
-def _limit_exceeded(launch: Launch, card: Card) -> str | None:
+def limit_exceeded(launch: Launch, card: Card) -> str | None:
     if not 0 <= launch.shared_bytes <= card.shared_bytes:
         return f"{launch.shared_bytes} bytes of shared memory, but sm_{card.architecture} has {card.shared_bytes}"
     if not 1 <= launch.threads <= MAX_THREADS:

@@ -1,0 +1,21 @@
+"""The shared table and some random cases, which take turns at the dtypes, layouts and cards."""
+
+import itertools
+
+from depthwise_cases import CASES, DTYPES, Case, random_case
+from emulator import CARDS
+
+from .trial import Trial
+
+_FORMATS = list(itertools.product(DTYPES, (False, True)))
+_CARDS = list(CARDS.values())
+_CASES = [*CASES, Case("stride-whose-square-overflows", (2, 3, 9, 9), 3, stride=50_000)]
+
+
+def _in_turn(case, turn):
+    return Trial(case, *_FORMATS[turn % len(_FORMATS)], _CARDS[turn % len(_CARDS)])
+
+
+# Turns three apart differ in both dtype and layout, so that each case runs in both layouts.
+TABLE = [_in_turn(case, index + offset) for index, case in enumerate(_CASES) for offset in (0, 3)]
+RANDOM = [_in_turn(random_case(seed), seed) for seed in range(16)]
