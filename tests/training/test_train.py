@@ -57,6 +57,7 @@ def test_the_scripts_learn_the_bundled_sample_and_agree(tmp_path):
     def run(script, *arguments):
         result = subprocess.run([sys.executable, REPOSITORY / script, *arguments], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
+        assert "deprecat" not in result.stderr.lower()
         return result.stdout
 
     output = run("train.py", "model=replknet", "trainer.max_epochs=2", "data.image_size=32")
@@ -114,14 +115,15 @@ def test_the_rate_warms_up_then_falls(quick):
     assert rates[3:] == sorted(rates[3:], reverse=True) and 0 < rates[-1] < 0.0002
 
 
-def test_backends_give_the_same_losses_and_are_reported(quick, device):
-    other = "cudnn" if device == "cuda" else "torch"
-    settings = [*quick, f"trainer.accelerator={device}", "data.image_size=64", "trainer.max_epochs=20"]
-    settings += ["trainer.max_steps=3"]
+def test_backends_give_the_same_losses_and_are_reported(device):
+    """The default recipe on the bundled sample. PyTorch's large kernels are slow on a CPU, so that run is smaller."""
+    other, steps, smaller = ("cudnn", 20, []) if device == "cuda" else ("torch", 5, ["data.image_size=32"])
+    settings = ["model=replknet", f"trainer.accelerator={device}", f"trainer.max_steps={steps}", *smaller]
+    settings += ["trainer.log_every_n_steps=1", "trainer.enable_progress_bar=false"]
     for backend in ("custom", other):
         metrics = train([*settings, f"output_dir={backend}", f"backend={backend}"])
         assert metrics["backends"] == [backend]
-    assert len(logged("custom", "train/loss")) == 3
+    assert len(logged("custom", "train/loss")) == steps
     assert logged("custom", "train/loss") == pytest.approx(logged(other, "train/loss"), rel=0.02)
 
 
