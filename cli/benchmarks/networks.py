@@ -63,6 +63,7 @@ class _Network:
         self.model = model.to(device).train(self.training)
         if workload.layout == "channels_last":
             self.model.to(memory_format=torch.channels_last)
+        self.parameters = list(self.model.parameters())
         self.images = in_layout(torch.randn(workload.batch_size, *image_shape, device=device), workload.layout)
         self.labels = torch.arange(workload.batch_size, device=device)
 
@@ -72,7 +73,8 @@ class _Network:
         return _Outputs(logits, F.cross_entropy(logits.float(), self.labels % logits.shape[1]))
 
     def step(self) -> _Outputs:
-        self.model.zero_grad()
+        for parameter in self.parameters:  # as an optimizer does it; the model's own zero_grad walks every module
+            parameter.grad = None
         with torch.set_grad_enabled(self.training):
             logits, loss = self._forward(self.dtype)
         if self.training:

@@ -132,28 +132,27 @@ struct PixelPair {
   }
 };
 
-// COUNT pixel pairs per thread on their way to shared memory.
-template <class L, int VECTOR, int COUNT>
-struct Fetched {
+template <class L, int VECTOR>
+__device__ __forceinline__ void stage_channels_last(char* planes, const Element* tensor, const Patching& p, const Side& side,
+                                                    const Origin& origin) {
   using Pair = PixelPair<L, VECTOR, PARTS>;
   using Pixel = Bits<Element, VECTOR>;
-  Pixel pixels[COUNT][2];
-  int cells[COUNT];
-
-  __device__ __forceinline__ void fetch(const Element* tensor, const Patching& p, const Side& side, const Origin& origin, int first) {
+  constexpr int IN_FLIGHT = 4;
+  const int count = Pair::count(p, side);
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += IN_FLIGHT * blockDim.x) {
+    Pixel pixels[IN_FLIGHT][2] = {};
+    int cells[IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      const Pair pair(p, side, origin, first + i * blockDim.x + threadIdx.x);
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      const Pair pair(p, side, origin, first + i * blockDim.x);
       cells[i] = pair.cell;
-      pixels[i][0] = pair.inside[0] ? load<Pixel>(tensor + pair.at) : Pixel{};
-      pixels[i][1] = pair.inside[1] ? load<Pixel>(tensor + pair.at + p.channels) : Pixel{};
+      if (pair.inside[0]) pixels[i][0] = load<Pixel>(tensor + pair.at);
+      if (pair.inside[1]) pixels[i][1] = load<Pixel>(tensor + pair.at + p.channels);
     }
-  }
-
-  __device__ __forceinline__ void put(char* planes, const Patching& p, const Side& side, int first) const {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      if (first + i * blockDim.x + threadIdx.x >= Pair::count(p, side)) break;
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      if (first + i * blockDim.x >= count) break;
 #pragma unroll
       for (int c = 0; c < VECTOR; c++) {
         char* cell = planes + cells[i] + c * PARTS * side.plane_bytes;
@@ -162,27 +161,15 @@ struct Fetched {
       }
     }
   }
-};
-
-template <class L, int VECTOR>
-__device__ __forceinline__ void stage_channels_last(char* planes, const Element* tensor, const Patching& p, const Side& side,
-                                                    const Origin& origin, int first) {
-  constexpr int IN_FLIGHT = 4;
-#pragma unroll 1
-  for (; first < PixelPair<L, VECTOR, PARTS>::count(p, side); first += IN_FLIGHT * blockDim.x) {
-    Fetched<L, VECTOR, IN_FLIGHT> fetched;
-    fetched.fetch(tensor, p, side, origin, first);
-    fetched.put(planes, p, side, first);
-  }
 }
 
 template <class L, int VECTOR>
 __device__ __forceinline__ void unstage_channels_last(Element* tensor, const char* planes, const Patching& p, const Side& side,
-                                                      const Origin& origin) {
+                                                      const Origin& origin, int threads) {
   using Pair = PixelPair<L, VECTOR, 1>;
   const int count = Pair::count(p, side);
 #pragma unroll 2
-  for (int index = threadIdx.x; index < count; index += blockDim.x) {
+  for (int index = threadIdx.x; index < count; index += threads) {
     const Pair pair(p, side, origin, index);
     if (!pair.inside[0]) continue;
     Bits<Element, 2> columns[VECTOR];
@@ -205,21 +192,22 @@ __device__ __forceinline__ void unstage_channels_last(Element* tensor, const cha
   }
 }
 
-// Starts filling `planes` with a patch of `tensor`, and with zeros past its edges. `first_pair` pixel pairs are there already.
+// Starts filling `planes` with a patch of `tensor`, and with zeros past its edges.
 template <class L>
 __device__ __forceinline__ void stage(char* planes, const Element* tensor, const Patching& p, const Side& side,
-                                      const Origin& origin, int first_pair = 0) {
+                                      const Origin& origin) {
   with_vector<WIDEST_VECTOR>(side.vector, [&](auto vector) {
-    if constexpr (CHANNELS_LAST) stage_channels_last<L, decltype(vector)::VALUE>(planes, tensor, p, side, origin, first_pair);
+    if constexpr (CHANNELS_LAST) stage_channels_last<L, decltype(vector)::VALUE>(planes, tensor, p, side, origin);
     else stage_contiguous<L, decltype(vector)::VALUE>(planes, tensor, p, side, origin);
   });
 }
 
+// If channels are last, the block's first `threads` may do this alone.
 template <class L>
 __device__ __forceinline__ void unstage(Element* tensor, const char* planes, const Patching& p, const Side& side,
-                                        const Origin& origin) {
+                                        const Origin& origin, int threads) {
   with_vector<WIDEST_VECTOR>(side.vector, [&](auto vector) {
-    if constexpr (CHANNELS_LAST) unstage_channels_last<L, decltype(vector)::VALUE>(tensor, planes, p, side, origin);
+    if constexpr (CHANNELS_LAST) unstage_channels_last<L, decltype(vector)::VALUE>(tensor, planes, p, side, origin, threads);
     else unstage_contiguous<L, decltype(vector)::VALUE>(tensor, planes, p, side, origin);
   });
 }

@@ -21,7 +21,6 @@ class Core(NamedTuple):
     rows: int
     max_threads: int
     shifts: int = 0  # only the weight gradient has them
-    held_pairs: int = 0  # only the channels-last forward has them
 
     @property
     def band_tiles(self) -> int:
@@ -44,6 +43,7 @@ class Tiling(NamedTuple):
     shares: int  # blocks that divide the patches of a channel
     slices: int = 1  # weight gradient: tasks that divide the items of a patch
     rounds: int = 1  # groups of channels that a block takes one after another
+    movers: int = 0  # channels-last forward: warps that write out one patch during the next one's products
 
 
 class Patches:
@@ -66,6 +66,9 @@ class Patches:
         self.in_plane = self.in_units * (16 * core.in_tiles * core.rows | 16)
         self.out_plane = self.out_units * (8 * core.tiles * core.rows * (2 if core.shifts else dtype.itemsize) | 16)
 
+    def retiled(self, **changes: int) -> "Patches":
+        return Patches(self.geometry, self.dtype, self.core, self.tiling._replace(**changes))
+
     def vector(self, size: Sizes) -> int:
         """Elements per access to a tensor of this size."""
         run = gcd(self.geometry.channels, self.tiling.channels) if self.geometry.channels_last else size[2]
@@ -84,7 +87,13 @@ class Patches:
     def forward(self, mirrored: bool) -> Launch:
         frames, height, _ = self.geometry.kernel
         crew = 32 * self.tiling.warps // (self.tiling.channels * frames * self._table_pitch)
-        own_sizes = (*divisor(min(max(1, crew), height)), self._table_bytes, *divisor(self.items), mirrored)
+        own_sizes = (
+            *divisor(min(max(1, crew), height)),
+            self._table_bytes,
+            *divisor(self.items),
+            mirrored,
+            self.tiling.movers,
+        )
         return self._launch("banded_forward", own_sizes)
 
     def weight_gradient(self) -> Launch:

@@ -83,7 +83,7 @@ def _suits_tensor_cores(geometry: Geometry, dtype: torch.dtype) -> bool:
         return kernel_width > 7
     if geometry.channels_last:
         return kernel_width > 3 and (prod(geometry.kernel) > 25 or width <= 16)
-    return kernel_width > 3 or is_volume(geometry) or width <= 64
+    return kernel_width > 3 or ((is_volume(geometry) or width <= 64) and prod(geometry.input_shape) > 2**20)
 
 
 def _direct(geometry: Geometry, dtype: torch.dtype, card: Card, plan: Callable[..., Launch]) -> Plan:

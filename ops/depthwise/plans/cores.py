@@ -11,8 +11,8 @@ _HALO_TILES = (5, 6)
 def forward_core(geometry: Geometry) -> Core | None:
     """None if the kernel is too wide for the registers."""
     core = _columns(geometry)
-    for rows in (4, 2):
-        registers = rows * (4 * core.tiles + 2 * core.in_tiles) + 4 * core.band_tiles + 6 * rows + 12
+    for rows in (8, 4, 2) if core.tiles == 1 else (4, 2):
+        registers = rows * (4 * core.tiles + 2 * core.in_tiles) + 4 * core.band_tiles + 6 * min(rows, 4) + 12
         if registers <= (168 if rows > 2 else 255):
             return core._replace(rows=rows, max_threads=_max_threads(registers))
     return None

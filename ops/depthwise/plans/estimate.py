@@ -37,57 +37,69 @@ class Costs(NamedTuple):
     write_request: float = 2
     overlap: float = 2.5  # the norm that blends the limits
     second_wave: float = 0.5
+    moved: float = 0.3  # what movers leave of a patch's requests
+    uneven: float = 0.3  # the wait for tasks that meet less padding than the mean
+    company: float = 0.5  # how much of its solitary time a block hides behind its neighbours
+    lone_row: float = 30
 
 
 FORWARD = Costs(
-    launch=10700.0,
+    launch=9200.0,
     sum_shares=4000.0,
-    block=612.0,
-    turn=461.0,
-    load_latency=872.0,
-    hidden_latency=0.0683,
+    block=809.0,
+    turn=397.0,
+    load_latency=591.0,
+    hidden_latency=0.283,
     mma=2.28,
-    matrix_load=5.12,
-    item=107.0,
-    task_row=3.48,
-    table_entry=21.6,
+    matrix_load=1.56,
+    item=26.7,
+    task_row=12.1,
+    table_entry=14.8,
     total=30.0,
-    place=30.2,
-    access=0.872,
-    pixel_pair=6.35,
-    lone_warp=1.81,
-    lone_staging=3.81,
-    byte=0.039,
-    byte_alone=0.000143,
-    read_request=0.147,
-    write_request=1.93,
-    overlap=1.0,
-    second_wave=0.74,
+    place=22.6,
+    access=2.59,
+    pixel_pair=3.88,
+    lone_warp=1.33,
+    lone_staging=4.0,
+    byte=0.00434,
+    byte_alone=0.0159,
+    read_request=0.381,
+    write_request=1.22,
+    overlap=0.741,
+    second_wave=0.727,
+    moved=0.3,
+    uneven=0.0876,
+    company=0.258,
+    lone_row=373.0,
 )
 WEIGHT_GRADIENT = Costs(
-    launch=14000.0,
-    sum_shares=14500.0,
-    block=872.0,
-    turn=648.0,
-    load_latency=685.0,
-    hidden_latency=0.06,
-    mma=2.4,
-    matrix_load=4.85,
-    item=34.9,
-    task_row=22.9,
+    launch=9290.0,
+    sum_shares=7160.0,
+    block=651.0,
+    turn=520.0,
+    load_latency=643.0,
+    hidden_latency=0.276,
+    mma=1.72,
+    matrix_load=2.97,
+    item=5.37,
+    task_row=16.5,
     table_entry=20.0,
-    total=89.5,
-    place=36.5,
-    access=3.98,
-    pixel_pair=44.5,
-    lone_warp=1.73,
-    lone_staging=3.33,
-    byte=0.0235,
-    byte_alone=0.00974,
-    read_request=0.268,
+    total=36.7,
+    place=12.2,
+    access=1.23,
+    pixel_pair=25.4,
+    lone_warp=1.57,
+    lone_staging=9.35,
+    byte=0.00545,
+    byte_alone=0.0333,
+    read_request=0.218,
     write_request=2.0,
-    overlap=1.0,
-    second_wave=0.995,
+    overlap=0.742,
+    second_wave=0.87,
+    moved=0.3,
+    uneven=0.0735,
+    company=0.286,
+    lone_row=100.0,
 )
 
 
@@ -114,18 +126,30 @@ def estimate(patches: Patches, card: Card, costs: Costs | None = None) -> float:
     # One group of channels, for a block that has the multiprocessor to itself, and as a load on the multiprocessor.
     waiting = costs.load_latency * round_trips + costs.byte_alone * traffic
     waiting *= turns * costs.hidden_latency + (1 - costs.hidden_latency) / tiling.rounds if tiling.lookahead else turns
-    crowding = max(costs.lone_warp, min(patches.tasks, tiling.warps) / 4)
-    alone = (
-        turns * (costs.turn + requests + crowding * task * ceil_div(patches.tasks, tiling.warps))
-        + waiting
-        + costs.block
+    crowding = max(costs.lone_warp, ceil_div(min(patches.tasks, tiling.warps), 4))
+    waves = ceil_div(patches.tasks + tiling.movers, tiling.warps)
+    longest = task * (
+        waves
+        + (
+            costs.uneven
+            if tiling.images >= 4 and 2 * patches.geometry.kernel[1] > patches.geometry.size[1] and waves % 2
+            else 0
+        )
     )
+    computing = (
+        min(crowding * longest, costs.lone_warp * longest + task * patches.tasks / 4)
+        + costs.lone_row * waves * patches.geometry.kernel[0]
+    )
+    if tiling.movers:
+        requests *= costs.moved * 4 / tiling.movers + 1 / turns
+    alone = turns * (costs.turn + requests + computing) + waiting + costs.block
     alone += (turns * staging + setup) * max(costs.lone_staging / tiling.warps, 1 / 4)
     work = (turns * (task * patches.tasks + staging + costs.turn * tiling.warps / 4) + setup) / 4 + turns * requests / 2
     memory = turns * traffic * costs.byte
 
     def together(blocks: int) -> float:
-        return (alone**costs.overlap + (blocks * work) ** costs.overlap + (blocks * memory) ** costs.overlap) ** (
+        shared = alone * blocks ** (0.5 - costs.company)
+        return (shared**costs.overlap + (blocks * work) ** costs.overlap + (blocks * memory) ** costs.overlap) ** (
             1 / costs.overlap
         )
 

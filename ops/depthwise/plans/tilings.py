@@ -12,26 +12,49 @@ from .estimate import estimate, resident_blocks
 from .variants import MOST_SHARES
 
 
+_FINALISTS = 16  # patch sizes whose every tiling is estimated
+
+
 def best_patches(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> Patches | None:
     """None if not even the smallest patch fits in shared memory."""
-    return min(candidates(geometry, dtype, core, card), key=lambda patches: estimate(patches, card), default=None)
+
+    def promise(box: Patches) -> float:
+        most = core.max_threads // 32
+        warps = max(2, most // resident_blocks(box.retiled(warps=2), card) // 2 * 2)
+        trial = box.retiled(warps=warps, slices=_slices(box, warps), lookahead=geometry.channels_last)
+        return estimate(trial.retiled(shares=_shares(trial, card, 1)), card)
+
+    finalists = sorted(_boxes(geometry, dtype, core, card), key=promise)[:_FINALISTS]
+    return min(_tilings(finalists, card), key=lambda patches: estimate(patches, card), default=None)
 
 
 def candidates(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> Iterator[Patches]:
-    for boxes in _boxes(geometry, dtype, core, card):
-        for tiling in _crews(boxes):
-            patches = Patches(geometry, dtype, core, tiling)
+    return _tilings(_boxes(geometry, dtype, core, card), card)
+
+
+def _tilings(boxes: list[Patches], card: Card) -> Iterator[Patches]:
+    for box in boxes:
+        for patches in _crews(box):
             if patches.shared_bytes > card.shared_bytes:
                 continue
-            room = card.multiprocessors * resident_blocks(patches, card)
-            counts = {max(1, min(waves * room // patches.channel_groups, patches.count)) for waves in (0.5, 1, 2, 4)}
-            for turns in sorted({ceil_div(patches.count, int(shares)) for shares in counts}):
-                shares = min(ceil_div(patches.count, turns), MOST_SHARES)
-                if turns > tiling.lookahead:
-                    yield Patches(geometry, dtype, core, tiling._replace(shares=shares))
+            lookahead, room = patches.tiling.lookahead, card.multiprocessors * resident_blocks(patches, card)
+            for shares in sorted({_shares(patches, card, waves) for waves in (0.5, 1, 2, 4)}):
+                if shares < patches.count or not lookahead:
+                    yield patches.retiled(shares=shares)
                 rounds = ceil_div(patches.channel_groups * shares, room)
-                if tiling.lookahead and rounds > 1 and patches.copies_directly:
-                    yield Patches(geometry, dtype, core, tiling._replace(shares=shares, rounds=rounds))
+                if lookahead and rounds > 1 and patches.copies_directly:
+                    yield patches.retiled(shares=shares, rounds=rounds)
+
+
+def _shares(patches: Patches, card: Card, waves: float) -> int:
+    """Enough even shares to fill the card so many times."""
+    blocks = int(waves * card.multiprocessors * resident_blocks(patches, card))
+    turns = ceil_div(patches.count, max(1, blocks // patches.channel_groups))
+    return min(ceil_div(patches.count, turns), MOST_SHARES)
+
+
+def _slices(box: Patches, warps: int) -> int:
+    return max(1, min(warps // box.tasks, box.items)) if box.core.shifts else 1
 
 
 def _boxes(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> list[Patches]:
@@ -58,13 +81,16 @@ def _even_cuts(size: int) -> set[int]:
     return {ceil_div(size, pieces) for pieces in (1, 2, 3, 4)} | {min(size, piece) for piece in (1, 2, 4, 8, 16, 32)}
 
 
-def _crews(patches: Patches) -> Iterator[Tiling]:
-    core, tiling, geometry = patches.core, patches.tiling, patches.geometry
-    asynchronous = geometry.channels_last or (patches.parts == 1 and patches.vector(geometry.size) > 1)
-    tasks = patches.tasks
-    most = core.max_threads // 32
-    for warps in sorted({2, 4, 8, min(12, most), min(16, most), min(max(2, tasks), most)}):
-        slices = max(1, min(warps // tasks, patches.items)) if core.shifts else 1
-        if warps <= max(4, 2 * tasks * slices):
-            for lookahead in range(1 + asynchronous):
-                yield tiling._replace(warps=warps, lookahead=lookahead, slices=slices)
+def _crews(box: Patches) -> Iterator[Patches]:
+    """The ways to put warps to work on a patch."""
+    channels_last, most = box.geometry.channels_last, box.core.max_threads // 32
+    can_look_ahead = channels_last or (box.copies_directly and box.vector(box.geometry.size) > 1)
+    for warps in sorted({min(count, most) for count in (2, 4, 8, 12, 16, 20, max(2, box.tasks))}):
+        slices = _slices(box, warps)
+        if warps > max(4, 2 * box.tasks * slices):
+            continue
+        for lookahead in range(1 + can_look_ahead):
+            yield box.retiled(warps=warps, lookahead=lookahead, slices=slices)
+        for movers in (2, 4, 8) if channels_last and not box.core.shifts else ():
+            if 2 * movers <= warps:
+                yield box.retiled(warps=warps, lookahead=1, movers=movers)
