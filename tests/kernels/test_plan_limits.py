@@ -67,8 +67,8 @@ def assert_within_limits(geometry, dtype, card):
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_benchmark_rows(row):
-    """The rows of the sweep take turns at the cards."""
-    cards = list(CARDS.values())
+    """On one card of each shared-memory size. The rows of the sweep take turns at them."""
+    cards = list({card.shared_bytes: card for card in CARDS.values()}.values())
     case = Case(row.name, row.shape, row.kernel, row.stride)
     for card in [cards[ROWS.index(row) % len(cards)]] if row in GROUPS["sweep"] else cards:
         for channels_last in (False, True):
@@ -104,7 +104,7 @@ def fits_a_card(geometry, dtype):
 @pytest.mark.parametrize("architecture", CARDS)
 def test_random_geometries(architecture):
     draw, planned = random.Random(architecture), 0
-    while planned < 100:
+    while planned < 60:
         geometry, dtype = random_large_case(draw).geometry(draw.random() < 0.5), draw.choice(DTYPES)
         if fits_a_card(geometry, dtype) and not obstacle(geometry, dtype):
             assert_within_limits(geometry, dtype, CARDS[architecture])

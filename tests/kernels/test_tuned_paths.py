@@ -68,13 +68,18 @@ def test_special_values_stay_in_their_planes(trial, emulated):
 @each_pass
 def test_the_picked_tilings_take_every_path(name, channels_last):
     wanted = BANDED_PATHS | (set() if channels_last else CONTIGUOUS_PATHS)
-    wanted |= {"slices"} if name == "weight_gradient" else set()
+    if name == "weight_gradient":
+        wanted.add("slices")
+    elif channels_last:
+        wanted.add("movers")
     picks = [pick for trial in BANDED if trial.channels_last == channels_last for pick in trial.picks(name)]
     assert not wanted.difference(*(pick.paths for pick in picks))
 
 
 def direct_paths(trial, name):
     launch = trial.launches(Step(name))[0]
+    if (name, launch.variant.source.stem) == ("input_gradient", "direct_forward"):
+        return {"mirrored forward"}
     if launch.variant.source.stem != f"direct_{name}":
         return set()
     settings = dict(launch.variant.settings)
@@ -98,7 +103,8 @@ def direct_paths(trial, name):
 @each_pass
 def test_the_direct_trials_take_every_path(name, channels_last):
     wanted = {"tap chunks", "single taps", "long stride", "multiplier", "volume", "shares"}
-    wanted |= {f"vectors of {count}" for count in ((1, 2) if channels_last else (1, 2, 4, 8))}
+    wanted |= {f"vectors of {count}" for count in ((1, 2, 4) if channels_last else (1, 2, 4, 8))}
+    wanted |= {"mirrored forward"} if name == "input_gradient" else set()
     trials = [trial for trial in DIRECT if trial.channels_last == channels_last]
     assert not wanted.difference(*(direct_paths(trial, name) for trial in trials))
 

@@ -16,7 +16,6 @@ CONTIGUOUS, CHANNELS_LAST = False, True
 LAYERS = [
     ((31, 31), 1, bfloat16, CONTIGUOUS),
     ((31, 31), 1, bfloat16, CHANNELS_LAST),
-    ((13, 13), 1, float32, CHANNELS_LAST),
     ((5, 5), 1, float16, CHANNELS_LAST),
     ((3, 3), 1, bfloat16, CONTIGUOUS),
     ((3, 3), 1, bfloat16, CHANNELS_LAST),

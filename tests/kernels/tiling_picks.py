@@ -16,8 +16,7 @@ class Pick(NamedTuple):
 def picks(name, geometry, dtype, card):
     geometry = geometry.as_volume()
     if name == "input_gradient":
-        padding = tuple(taps - 1 - zeros for taps, zeros in zip(geometry.kernel, geometry.padding, strict=True))
-        geometry = geometry._replace(size=geometry.out_size, out_size=geometry.size, padding=padding)
+        geometry = choice.backwards(geometry)
     fit = cores.weight_gradient_core if name == "weight_gradient" else cores.forward_core
     candidates = [(patches, _paths(patches)) for patches in tilings.candidates(geometry, dtype, fit(geometry), card)]
     assert candidates, f"no tiling of {geometry} fits {card}"
@@ -48,6 +47,7 @@ def _paths(patches):
         "shares": tiling.shares > 1,
         "uneven shares": patches.count % tiling.shares,
         "slices": tiling.slices > 1,
+        "movers": tiling.movers and several_turns,
         "several tasks per warp": patches.tasks > tiling.warps,
         "idle warps": patches.tasks < tiling.warps,
         "several items": patches.items > 1,

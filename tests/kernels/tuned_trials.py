@@ -35,11 +35,12 @@ BANDED = [
 
 DIRECT = [
     Trial(Case("stride-2", (9, 3, 130, 64), 3, stride=2), bfloat16, CONTIGUOUS, ONE),
-    Trial(Case("stride-2", (5, 70, 30, 37), 3, stride=2), bfloat16, CHANNELS_LAST, TWO),
+    Trial(Case("stride-2", (5, 68, 30, 37), 3, stride=2), bfloat16, CHANNELS_LAST, TWO),
     Trial(Case("stride-2-one-channel", (40, 1, 90, 68), 3, stride=2), float16, CONTIGUOUS, TWO),
     Trial(Case("stride-2-narrow", (3, 3, 9, 24), 5, stride=2), bfloat16, CONTIGUOUS, TWO),
     Trial(Case("tap-chunks", (2, 3, 9, 46), (3, 37), stride=(1, 2)), float32, CONTIGUOUS, TWO),
-    Trial(Case("tap-chunks", (2, 6, 11, 29), (13, 11), dilation=(1, 2)), float16, CHANNELS_LAST, TWO),
+    Trial(Case("tap-chunks", (2, 6, 11, 29), (13, 11), (2, 1), dilation=(1, 2)), float16, CHANNELS_LAST, TWO),
+    Trial(Case("dilated", (2, 12, 11, 15), (4, 3), padding=(7, 1), dilation=2), bfloat16, CHANNELS_LAST, TWO),
     Trial(Case("long-stride", (3, 3, 23, 41), (4, 7), stride=(6, 5), multiplier=2), float64, CONTIGUOUS, ONE),
     Trial(Case("long-stride", (3, 5, 23, 41), 3, stride=7, dilation=6, multiplier=3), float32, CHANNELS_LAST, ONE),
     Trial(Case("long-dilation", (2, 3, 19, 31), 3, dilation=(2, 9)), bfloat16, CONTIGUOUS, ONE),
