@@ -24,8 +24,12 @@ def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> st
 
 
 def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the kernels are faster than PyTorch."""
-    return True
+    """Whether the kernels beat PyTorch's. On tiny inputs only the launch counts, and its kernels start sooner.
+
+    In fp32 PyTorch may use TF32, which would break the promised accuracy.
+    """
+    tiny = prod(geometry.input_shape) <= 2**14 and len(geometry.kernel) == 2 and max(geometry.kernel) <= 7
+    return not (tiny and dtype.itemsize == 2)
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, gpu: Gpu | None = None) -> Tensor:

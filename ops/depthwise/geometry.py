@@ -22,6 +22,7 @@ class Geometry(NamedTuple):
     padding: Sizes
     dilation: Sizes
     channels_last: bool
+    flat: bool = False  # whether the first axis is only the one that `as_volume` adds
 
     @property
     def input_shape(self) -> Sizes:
@@ -46,4 +47,5 @@ class Geometry(NamedTuple):
             stride=(1, *self.stride),
             padding=(0, *self.padding),
             dilation=(1, *self.dilation),
+            flat=True,
         )

@@ -122,7 +122,7 @@ __device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands,
 }
 
 // A tap's total lies in one task of each slice, or in two where their kernel rows overlap.
-__device__ __forceinline__ void store_totals(Element* dw, float* shares, const float* totals, const Shape& shape, const Origin& origin) {
+__device__ __forceinline__ void store_totals(Element* dw, float* shares, const float* totals, const Shape& shape, const Origin& origin, int share) {
   const Patching& p = shape.patching;
   const int width = p.kernel.width, taps = p.kernel.frames * p.kernel.height * width, first = origin.channel * taps;
   const int frame_floats = shape.shift_groups.value * (SHIFTS + 1) * width;
@@ -138,7 +138,7 @@ __device__ __forceinline__ void store_totals(Element* dw, float* shares, const f
     for (int slice = 0; slice < shape.slices.value; slice++, total += slice_floats) {
       sum += row % SHIFTS == SHIFTS - 1 ? total[0] + total[width] : total[0];
     }
-    if (shares) shares[i64(blockIdx.y) * p.channels * taps + first + tap] = sum;
+    if (shares) shares[i64(share) * p.channels * taps + first + tap] = sum;
     else dw[first + tap] = narrow<Element>(sum);
   }
 }
@@ -172,7 +172,7 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
     const int channels = patch.out.channels, planes = buffers + buffer * buffer_bytes;
     const int tasks = channels * p.kernel.frames * shape.shift_groups.value * shape.slices.value;
     // A warp with one task can keep its sums in registers, but tensor cores lose accuracy over a long sum.
-    const bool keep_sums = COPIES_DIRECTLY && tasks <= warps && !turn.closes_group(p) && ++turns % 16;
+    const bool keep_sums = COPIES_DIRECTLY && tasks <= warps && !turn.closes_share(p) && ++turns % 16;
     if constexpr (!COPIES_DIRECTLY) clear(bands);  // frees their registers for staging
 #pragma unroll 1
     for (int task = warp; task < tasks; task += warps) {
@@ -194,9 +194,9 @@ banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
       add_diagonals(totals + group * (SHIFTS + 1) * p.kernel.width, bands, scratch, p, first_shift);
       clear(bands);
     }
-    if (!COPIES_DIRECTLY || !p.lookahead || turn.closes_group(p)) __syncthreads();
-    if (turn.closes_group(p)) {
-      store_totals(dw, shares, totals, shape, patch.out);
+    if (!COPIES_DIRECTLY || !p.lookahead || turn.closes_share(p)) __syncthreads();
+    if (turn.closes_share(p)) {
+      store_totals(dw, shares, totals, shape, patch.out, turn.share);
       __syncthreads();
     }
   });

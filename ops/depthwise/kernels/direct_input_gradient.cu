@@ -9,7 +9,7 @@
 #include "runs.cuh"
 
 // The window of dy, relative to the column that the run's first column meets through the first tap.
-constexpr int LOWEST = -(((TAPS - 1) * DILATION - PHASE + STRIDE * STRIDE) / STRIDE - STRIDE);
+constexpr int LOWEST = 1 - ((TAPS - 1) * DILATION - PHASE + STRIDE) / STRIDE;
 constexpr int HIGHEST = (PHASE + RUN - 1) / STRIDE;
 
 // The taps of one axis that reach position `padded` of the padded input: every `period.taps`-th from `tap` on, at

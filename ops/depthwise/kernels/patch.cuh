@@ -1,7 +1,7 @@
 // How the banded kernels cut up a convolution, and how a piece lies in shared memory.
 //
-// A block walks over patches: boxes of channels x images x frames x rows x columns. It takes every gridDim.y-th
-// patch of a group of channels, then moves on by gridDim.x groups.
+// A block walks over patches: boxes of channels x images x frames x rows x columns. The patches of a group of
+// channels are dealt into gridDim.y shares. A block takes one share, or several in rounds if the grid is narrow.
 // One channel of a patch is a plane of 16-bit elements. A plane is an array of units, each ROWS rows
 // of one image, ordered by frame, then strip (run of ROWS rows), then image. One side of an MMA is
 // an item: 16 neighbouring units. So a large batch fills the MMA with images and a small one with
@@ -68,7 +68,8 @@ struct Patching {
   int block_channels;
   Divisor channel_vectors;  // per block, when channels are last
   Divisor frame_patches, row_patches, column_patches;
-  int patches, channel_groups;
+  int patches;
+  Divisor channel_groups;
   int lookahead;  // 1 if the next patch starts to load during the products
 };
 
@@ -77,13 +78,22 @@ constexpr bool COPIES_DIRECTLY = !CHANNELS_LAST && PARTS == 1;
 
 // A block's place in its walk.
 struct Turn {
-  int group = blockIdx.x, patch = blockIdx.y;
+  int slot, group, share, patch;
 
-  __device__ __forceinline__ bool exists(const Patching& p) const { return group < p.channel_groups; }
-  __device__ __forceinline__ bool opens_group() const { return patch == blockIdx.y; }
-  __device__ __forceinline__ bool closes_group(const Patching& p) const { return patch + gridDim.y >= p.patches; }
+  __device__ __forceinline__ Turn(const Patching& p, int slot) : slot(slot), share(slot) {
+    group = p.channel_groups.split(share);
+    patch = share;
+  }
+  __device__ __forceinline__ explicit Turn(const Patching& p) : Turn(p, blockIdx.y * gridDim.x + blockIdx.x) {}
+
+  __device__ __forceinline__ bool exists() const { return share < gridDim.y; }
+  __device__ __forceinline__ bool opens_share() const { return patch == share; }
+  __device__ __forceinline__ bool closes_share(const Patching& p) const { return patch + gridDim.y >= p.patches; }
   __device__ __forceinline__ Turn next(const Patching& p) const {
-    return closes_group(p) ? Turn{int(group + gridDim.x)} : Turn{group, int(patch + gridDim.y)};
+    if (closes_share(p)) return Turn(p, slot + gridDim.x * gridDim.y);
+    Turn following = *this;
+    following.patch += gridDim.y;
+    return following;
   }
 };
 

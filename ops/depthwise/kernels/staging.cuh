@@ -157,7 +157,7 @@ __device__ __forceinline__ void stage_channels_last(char* planes, const Element*
       for (int c = 0; c < VECTOR; c++) {
         char* cell = planes + cells[i] + c * PARTS * side.plane_bytes;
         if constexpr (PARTS > 1) store_parts<2>(cell, side.plane_bytes, {pixels[i][0].get(c), pixels[i][1].get(c)});
-        else store(cell, __byte_perm(pixels[i][0].words[c / 2], pixels[i][1].words[c / 2], c % 2 ? 0x7632 : 0x5410));
+        else store(cell, gather(pixels[i], c));
       }
     }
   }
@@ -177,17 +177,7 @@ __device__ __forceinline__ void unstage_channels_last(Element* tensor, const cha
     for (int c = 0; c < VECTOR; c++) columns[c] = load<Bits<Element, 2>>(planes + pair.cell + c * side.plane_bytes);
 #pragma unroll
     for (int which = 0; which < 2; which++) {
-      Bits<Element, VECTOR> pixel;
-      if constexpr (sizeof(Element) == 2 && VECTOR > 1) {
-#pragma unroll
-        for (int c = 0; c < VECTOR; c += 2) {
-          pixel.words[c / 2] = __byte_perm(columns[c].words[0], columns[c + 1].words[0], which ? 0x7632 : 0x5410);
-        }
-      } else {
-#pragma unroll
-        for (int c = 0; c < VECTOR; c++) pixel.set(c, columns[c].get(which));
-      }
-      if (pair.inside[which]) store(tensor + pair.at + which * p.channels, pixel);
+      if (pair.inside[which]) store(tensor + pair.at + which * p.channels, gather(columns, which));
     }
   }
 }
@@ -227,31 +217,31 @@ __device__ __forceinline__ void prefetch_channels_last(const Element* tensor, co
 
 // Takes a block through its patches:
 //   load(buffer, patch)       starts to stage a patch
-//   prepare(patch)            runs before the first patch of a group of channels
+//   prepare(patch)            runs before the first patch of a share
 //   use(buffer, patch, turn)  sees all that those two did, and ends with a barrier if they would disturb it
 // Lookahead loads the next patch into a second buffer if planes are copied directly. If channels are last it calls
 // foresee(patch) instead.
 template <class Load, class Prepare, class Foresee, class Use>
 __device__ __forceinline__ void walk(const Patching& p, Load load, Prepare prepare, Foresee foresee, Use use) {
   const int two_buffers = COPIES_DIRECTLY && p.lookahead;
-  Turn turn, loading;
+  Turn turn(p), loading(p);
   int buffer = 0;
   bool ready = false;
   // Each step appears once, which keeps the code small.
 #pragma unroll 1
-  while (turn.exists(p)) {
-    if ((two_buffers || !ready) && loading.exists(p)) {
+  while (turn.exists()) {
+    if ((two_buffers || !ready) && loading.exists()) {
       load(buffer ^ ready, Patch(p, loading));
       commit_copies();
       loading = loading.next(p);
     }
     if (ready) {
-      if (CHANNELS_LAST && p.lookahead && loading.exists(p)) foresee(Patch(p, loading));
+      if (CHANNELS_LAST && p.lookahead && loading.exists()) foresee(Patch(p, loading));
       use(buffer, Patch(p, turn), turn);
       turn = turn.next(p), buffer ^= two_buffers, ready = false;
-      if (!two_buffers || !turn.exists(p)) continue;
+      if (!two_buffers || !turn.exists()) continue;
     }
-    if (turn.opens_group()) prepare(Patch(p, turn));
+    if (turn.opens_share()) prepare(Patch(p, turn));
     await_copies();
     __syncthreads();
     ready = true;

@@ -37,17 +37,21 @@ __device__ __forceinline__ void read_tile(Element* tile, const Element* source, 
   }
 }
 
+// A thread reads whole words, so of 16-bit elements it takes two columns.
 template <int VECTOR>
 __device__ __forceinline__ void write_tile(Element* target, const Element* tile, int pitch, int rows, int columns) {
-  constexpr int ACROSS = SIDE / VECTOR, DOWN = THREADS / ACROSS;
+  constexpr int ACROSS = SIDE / VECTOR, DOWN = THREADS / ACROSS, COLUMNS = sizeof(Element) == 2 ? 2 : 1;
   const int row = threadIdx.x % ACROSS * VECTOR;
   if (row >= rows) return;
-#pragma unroll 4
-  for (int column = threadIdx.x / ACROSS; column < columns; column += DOWN) {
-    Bits<Element, VECTOR> values;
+#pragma unroll 2
+  for (int column = threadIdx.x / ACROSS * COLUMNS; column < columns; column += DOWN * COLUMNS) {
+    Bits<Element, COLUMNS> words[VECTOR];
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) values.set(i, tile[(row + i) * PITCH + column]);
-    store(target + i64(column) * pitch + row, values);
+    for (int i = 0; i < VECTOR; i++) words[i] = load<Bits<Element, COLUMNS>>(tile + (row + i) * PITCH + column);
+#pragma unroll
+    for (int which = 0; which < COLUMNS; which++) {
+      if (column + which < columns) store(target + i64(column + which) * pitch + row, gather(words, which));
+    }
   }
 }
 

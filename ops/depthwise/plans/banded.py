@@ -8,7 +8,7 @@ import torch
 
 from ...runtime.plan import Launch, ceil_div, divisor, divisors
 from ..geometry import Geometry, Sizes
-from .variants import is_volume, variant
+from .variants import variant
 
 
 class Core(NamedTuple):
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
     lookahead: int
     shares: int  # blocks that divide the patches of a channel
     slices: int = 1  # weight gradient: tasks that divide the items of a patch
-    rounds: int = 1  # groups of channels that a block takes one after another
+    rounds: int = 1  # shares that a block takes one after another
     movers: int = 0  # channels-last forward: warps that write out one patch during the next one's products
 
 
@@ -134,9 +134,9 @@ class Patches:
             *(*geometry.out_size, *divisor(tiling.frames), *divisor(tiling.strips), self.out_plane, out_vector),
             *(*divisor(tiling.images), tiling.channels, *divisor(ceil_div(tiling.channels, in_vector))),
             *divisors(*self.per_axis),
-            *(self.count, self.channel_groups, tiling.lookahead),
+            *(self.count, *divisor(self.channel_groups), tiling.lookahead),
         )
-        settings = dict(self.core._asdict(), channels_last=geometry.channels_last, volume=is_volume(geometry))
+        settings = dict(self.core._asdict(), channels_last=geometry.channels_last, volume=not geometry.flat)
         grid = (ceil_div(self.channel_groups, tiling.rounds), tiling.shares, 1)
         kernel = variant(name, self.dtype, **settings)
         return Launch(kernel, grid, 32 * tiling.warps, self.shared_bytes, patching + own_sizes)

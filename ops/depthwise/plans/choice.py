@@ -12,9 +12,7 @@ from ..geometry import Geometry
 from . import direct
 from .banded import Core, Patches
 from .cores import forward_core, weight_gradient_core
-from .estimate import estimate, estimate_transposes
 from .tilings import best_patches
-from .variants import is_volume
 
 _remembered = lru_cache(maxsize=4096)
 
@@ -65,14 +63,19 @@ def _banded(
     core = fit(geometry) if _suits_tensor_cores(geometry, dtype) else None
     if core is None:
         return None
-    patches = best_patches(geometry, dtype, core, card)
-    if geometry.channels_last:
-        least = estimate_transposes(geometry, dtype, card)
-        if patches is None or estimate(patches, card) > 2 * least:
-            contiguous = best_patches(geometry._replace(channels_last=False), dtype, core, card)
-            if patches is None or (contiguous and estimate(contiguous, card) + least < estimate(patches, card)):
-                return contiguous
-    return patches
+    if geometry.channels_last and _gains_from_transposing(geometry, dtype, core):
+        geometry = geometry._replace(channels_last=False)
+    return best_patches(geometry, dtype, core, card)
+
+
+def _gains_from_transposing(geometry: Geometry, dtype: torch.dtype, core: Core) -> bool:
+    """Wide patches of tall kernels leave room for too few channels to read them in whole sectors.
+
+    Batch, channels and height have no say, or each class of widths would be compiled for both layouts.
+    """
+    if dtype == torch.float32:
+        return core.tiles > 2
+    return core.tiles > (2 if core.shifts else 4) and prod(geometry.kernel[:2]) * core.band_tiles > 60
 
 
 def _suits_tensor_cores(geometry: Geometry, dtype: torch.dtype) -> bool:
@@ -82,8 +85,8 @@ def _suits_tensor_cores(geometry: Geometry, dtype: torch.dtype) -> bool:
     if dtype == torch.float32:
         return kernel_width > 7
     if geometry.channels_last:
-        return kernel_width > 3 and (prod(geometry.kernel) > 25 or width <= 16)
-    return kernel_width > 3 or ((is_volume(geometry) or width <= 64) and prod(geometry.input_shape) > 2**20)
+        return kernel_width > 3
+    return kernel_width > 3 or not geometry.flat or (width <= 64 and prod(geometry.input_shape) > 2**20)
 
 
 def _direct(geometry: Geometry, dtype: torch.dtype, card: Card, plan: Callable[..., Launch]) -> Plan:

@@ -7,7 +7,7 @@ import torch
 
 from ...runtime.plan import Card, Launch, ceil_div, divisor, divisors
 from ..geometry import Geometry, Sizes
-from .variants import MOST_SHARES, is_volume, sum_type, variant
+from .variants import MOST_SHARES, sum_type, variant
 
 _LONGEST_STEP = 4  # strides and dilations beyond this gain nothing from a window
 _LINE_BYTES = 128  # of neighbouring channels per block
@@ -47,7 +47,7 @@ def forward(
         geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps
     )
     runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
-    at_once = geometry.kernel[1] <= 3 and (geometry.stride[2] == 1 or not is_volume(geometry))
+    at_once = geometry.kernel[1] <= 3 and (geometry.stride[2] == 1 or geometry.flat)
     return runs.launch(
         "direct_forward", skip=-geometry.padding[2], mirrored=mirrored, tap_rows=geometry.kernel[1] if at_once else 1
     )
@@ -184,7 +184,7 @@ class _Runs:
             name,
             self.dtype,
             channels_last=geometry.channels_last,
-            volume=is_volume(geometry),
+            volume=not geometry.flat,
             run=self.run,
             taps=self.taps,
             stride=geometry.stride[2],

@@ -1,106 +1,45 @@
 """A model of a banded kernel's time, good enough to rank tilings. Its constants were fitted to timings on Hopper."""
 
 from functools import lru_cache
-from math import prod
 from typing import NamedTuple
 
-import torch
-
 from ...runtime.plan import Card, ceil_div
-from ..geometry import Geometry
 from .banded import Core, Patches
 
 
 class Costs(NamedTuple):
     """In cycles. Instructions take those of one of a multiprocessor's four schedulers."""
 
-    launch: float = 6000
-    sum_shares: float = 4000
+    launch: float = 8000
+    sum_shares: float = 7000
     block: float = 1000
-    turn: float = 300
-    load_latency: float = 1500
-    hidden_latency: float = 0.3  # what lookahead leaves of it
-    mma: float = 6
-    matrix_load: float = 3
-    item: float = 150
-    task_row: float = 30
-    table_entry: float = 20
-    total: float = 30
-    place: float = 55
-    access: float = 6
-    pixel_pair: float = 80
-    lone_warp: float = 1.4  # how much slower a warp is than its scheduler
-    lone_staging: float = 3
-    byte: float = 0.05
-    byte_alone: float = 0.02
-    read_request: float = 2
-    write_request: float = 2
-    overlap: float = 2.5  # the norm that blends the limits
-    second_wave: float = 0.5
-    moved: float = 0.3  # what movers leave of a patch's requests
-    uneven: float = 0.3  # the wait for tasks that meet less padding than the mean
-    company: float = 0.5  # how much of its solitary time a block hides behind its neighbours
-    lone_row: float = 30
+    turn: float = 400
+    warp_turn: float = 30
+    load_latency: float = 800
+    hidden_latency: float = 0.4  # what lookahead leaves of it
+    mma: float = 5.5
+    matrix_load: float = 2.5
+    item: float = 100
+    task_row: float = 25
+    tap: float = 25  # building the table, or writing the totals
+    place: float = 40
+    access: float = 4
+    pixel_pair: float = 30
+    lone_warp: float = 1.2  # how much slower a warp is than its scheduler
+    lone_task: float = 300
+    lone_staging: float = 2
+    byte: float = 0.015
+    lone_byte: float = 0.02
+    read_request: float = 0.7
+    write_request: float = 1.5
+    moved: float = 0.5  # what movers leave of the requests
+    uneven: float = 0.1  # the wait for tasks that meet less padding than the mean
+    company: float = 0.5  # how fast a block's waits shrink with the number of its neighbours
+    lockstep: float = 0.05  # what blocks without lookahead lose if they all start together
 
 
-FORWARD = Costs(
-    launch=9200.0,
-    sum_shares=4000.0,
-    block=809.0,
-    turn=397.0,
-    load_latency=591.0,
-    hidden_latency=0.283,
-    mma=2.28,
-    matrix_load=1.56,
-    item=26.7,
-    task_row=12.1,
-    table_entry=14.8,
-    total=30.0,
-    place=22.6,
-    access=2.59,
-    pixel_pair=3.88,
-    lone_warp=1.33,
-    lone_staging=4.0,
-    byte=0.00434,
-    byte_alone=0.0159,
-    read_request=0.381,
-    write_request=1.22,
-    overlap=0.741,
-    second_wave=0.727,
-    moved=0.3,
-    uneven=0.0876,
-    company=0.258,
-    lone_row=373.0,
-)
-WEIGHT_GRADIENT = Costs(
-    launch=9290.0,
-    sum_shares=7160.0,
-    block=651.0,
-    turn=520.0,
-    load_latency=643.0,
-    hidden_latency=0.276,
-    mma=1.72,
-    matrix_load=2.97,
-    item=5.37,
-    task_row=16.5,
-    table_entry=20.0,
-    total=36.7,
-    place=12.2,
-    access=1.23,
-    pixel_pair=25.4,
-    lone_warp=1.57,
-    lone_staging=9.35,
-    byte=0.00545,
-    byte_alone=0.0333,
-    read_request=0.218,
-    write_request=2.0,
-    overlap=0.742,
-    second_wave=0.87,
-    moved=0.3,
-    uneven=0.0735,
-    company=0.286,
-    lone_row=100.0,
-)
+FORWARD = Costs(launch=9070.0, sum_shares=7000.0, block=332.0, turn=69.6, warp_turn=36.9, load_latency=912.0, hidden_latency=0.451, mma=5.11, matrix_load=5.94, item=64.7, task_row=143.0, tap=22.8, place=53.2, access=6.03, pixel_pair=1.93, lone_warp=0.982, lone_task=445.0, lone_staging=1.87, byte=0.00267, lone_byte=0.0351, read_request=1.11, write_request=1.71, moved=0.763, uneven=0.0248, company=0.0114, lockstep=0.00362)
+WEIGHT_GRADIENT = Costs(launch=5190.0, sum_shares=7230.0, block=1950.0, turn=260.0, warp_turn=69.3, load_latency=836.0, hidden_latency=0.252, mma=4.53, matrix_load=6.82, item=10.2, task_row=50.7, tap=98.6, place=34.6, access=6.7, pixel_pair=9.5, lone_warp=1.02, lone_task=209.0, lone_staging=3.73, byte=0.0152, lone_byte=0.0335, read_request=0.843, write_request=1.5, moved=0.5, uneven=0.039, company=0.0146, lockstep=0.0129)
 
 
 def resident_blocks(patches: Patches, card: Card) -> int:
@@ -111,60 +50,48 @@ def resident_blocks(patches: Patches, card: Card) -> int:
 
 def estimate(patches: Patches, card: Card, costs: Costs | None = None) -> float:
     """Cycles from launch to finish."""
-    core, tiling = patches.core, patches.tiling
+    core, tiling, (frames, height, width) = patches.core, patches.tiling, patches.geometry.kernel
     costs = costs or (WEIGHT_GRADIENT if core.shifts else FORWARD)
     turns = ceil_div(patches.count, tiling.shares)
     task = _weight_gradient_task(patches, costs, turns) if core.shifts else _forward_task(patches, costs)
     staging, requests, round_trips = _staging(patches, costs)
-    taps = tiling.channels * prod(patches.geometry.kernel[:2]) / 32
-    setup = taps * (
-        costs.total * patches.geometry.kernel[2] if core.shifts else costs.table_entry * 8 * core.band_tiles
-    )
-    traffic = tiling.channels * patches.dtype.itemsize * 8 * core.rows
-    traffic *= patches.in_units * core.in_tiles + patches.out_units * core.tiles
-
-    # One group of channels, for a block that has the multiprocessor to itself, and as a load on the multiprocessor.
-    waiting = costs.load_latency * round_trips + costs.byte_alone * traffic
-    waiting *= turns * costs.hidden_latency + (1 - costs.hidden_latency) / tiling.rounds if tiling.lookahead else turns
-    crowding = max(costs.lone_warp, ceil_div(min(patches.tasks, tiling.warps), 4))
-    waves = ceil_div(patches.tasks + tiling.movers, tiling.warps)
-    longest = task * (
-        waves
-        + (
-            costs.uneven
-            if tiling.images >= 4 and 2 * patches.geometry.kernel[1] > patches.geometry.size[1] and waves % 2
-            else 0
-        )
-    )
-    computing = (
-        min(crowding * longest, costs.lone_warp * longest + task * patches.tasks / 4)
-        + costs.lone_row * waves * patches.geometry.kernel[0]
-    )
+    staging += costs.tap * tiling.channels * frames * height * (width if core.shifts else 8 * core.band_tiles) / 32 / turns
+    tiles = patches.in_units * core.in_tiles + patches.out_units * core.tiles
+    traffic = tiling.channels * patches.dtype.itemsize * 8 * core.rows * tiles
+    first_turn = 1 / (turns * tiling.rounds)
     if tiling.movers:
-        requests *= costs.moved * 4 / tiling.movers + 1 / turns
-    alone = turns * (costs.turn + requests + computing) + waiting + costs.block
-    alone += (turns * staging + setup) * max(costs.lone_staging / tiling.warps, 1 / 4)
-    work = (turns * (task * patches.tasks + staging + costs.turn * tiling.warps / 4) + setup) / 4 + turns * requests / 2
-    memory = turns * traffic * costs.byte
+        requests *= costs.moved + (1 - costs.moved) * first_turn
 
-    def together(blocks: int) -> float:
-        shared = alone * blocks ** (0.5 - costs.company)
-        return (shared**costs.overlap + (blocks * work) ** costs.overlap + (blocks * memory) ** costs.overlap) ** (
-            1 / costs.overlap
-        )
+    # Per turn: what keeps the multiprocessor busy besides the products, and what only keeps this block waiting.
+    busy = staging / 4 + requests + costs.byte * traffic + costs.warp_turn * tiling.warps
+    waits = costs.load_latency * round_trips + costs.lone_byte * traffic
+    if tiling.lookahead:
+        waits *= costs.hidden_latency + (1 - costs.hidden_latency) * first_turn
+    waits += costs.turn + costs.block * first_turn + costs.lone_staging * staging / tiling.warps
+    crews = _crews(patches.tasks, tiling.warps, tiling.movers)
+    if tiling.images >= 4 and 2 * height > patches.geometry.size[1] and sum(times for _, times in crews) % 2:
+        waits += costs.uneven * task * 4
 
     blocks = ceil_div(ceil_div(patches.channel_groups, tiling.rounds) * tiling.shares, card.multiprocessors)
     resident = min(blocks, resident_blocks(patches, card))
+
+    def turn(together: int) -> float:
+        lone = costs.lone_warp * task + costs.lone_task * frames
+        products = sum(times * (lone**3 + (task * ceil_div(together * crew, 4)) ** 3) ** (1 / 3) for crew, times in crews)
+        return products + together * busy + waits * together**-costs.company
+
     waves, left_over = divmod(blocks, resident)
-    last = costs.second_wave * together(left_over) + (1 - costs.second_wave) * together(resident) * left_over / resident
     fixed = costs.launch + (costs.sum_shares if core.shifts and tiling.shares > 1 else 0)
-    return fixed + tiling.rounds * (waves * together(resident) + (last if left_over else 0))
+    in_step = costs.lockstep * resident / blocks if resident > 1 and not tiling.lookahead else 0
+    return fixed + (1 + in_step) * turns * tiling.rounds * (waves * turn(resident) + (turn(left_over) if left_over else 0))
 
 
-def estimate_transposes(geometry: Geometry, dtype: torch.dtype, card: Card) -> float:
-    """Cycles to change the memory format of a pass's two activations."""
-    traffic = 2 * dtype.itemsize * (prod(geometry.input_shape) + prod(geometry.output_shape))
-    return 8000 + 0.08 * traffic / card.multiprocessors
+@lru_cache(maxsize=4096)
+def _crews(tasks: int, warps: int, movers: int) -> list[tuple[int, int]]:
+    """How many warps multiply at once, and how many times so."""
+    first = min(tasks, warps - movers)
+    full, last = divmod(tasks - first, warps)
+    return [(crew, times) for crew, times in ((first, 1), (warps, full), (last, 1)) if crew and times]
 
 
 def _forward_task(patches: Patches, costs: Costs) -> float:

@@ -42,7 +42,7 @@ def _tilings(boxes: list[Patches], card: Card) -> Iterator[Patches]:
                 if shares < patches.count or not lookahead:
                     yield patches.retiled(shares=shares)
                 rounds = ceil_div(patches.channel_groups * shares, room)
-                if lookahead and rounds > 1 and patches.copies_directly:
+                if lookahead and rounds > 1:
                     yield patches.retiled(shares=shares, rounds=rounds)
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 
 from ...runtime.plan import Variant
-from ..geometry import Geometry
 
 _KERNELS = Path(__file__).parents[1] / "kernels"
 _ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
@@ -16,10 +15,6 @@ MOST_SHARES = 65535  # gridDim.y
 def variant(name: str, dtype: torch.dtype, **settings: int) -> Variant:
     numbers = ((key.upper(), int(value)) for key, value in settings.items())
     return Variant(_KERNELS / f"{name}.cu", (("ELEMENT", _ELEMENTS[dtype]), *numbers))
-
-
-def is_volume(geometry: Geometry) -> bool:
-    return (geometry.size[0], geometry.out_size[0], geometry.kernel[0], geometry.padding[0]) != (1, 1, 1, 0)
 
 
 def sum_type(dtype: torch.dtype) -> torch.dtype:

@@ -56,6 +56,18 @@ struct alignas(sizeof(T) * COUNT) Bits {
   }
 };
 
+// Element `which` of each of `rows`: one line of their transpose.
+template <class T, int WIDTH, int COUNT>
+__device__ __forceinline__ Bits<T, COUNT> gather(const Bits<T, WIDTH> (&rows)[COUNT], int which) {
+  Bits<T, COUNT> line;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    if constexpr (sizeof(T) > 2 || COUNT == 1) line.set(i, rows[i].get(which));
+    else if (i % 2) line.words[i / 2] = __byte_perm(rows[i - 1].words[which / 2], rows[i].words[which / 2], which % 2 ? 0x7632 : 0x5410);
+  }
+  return line;
+}
+
 template <int N> struct Constant { static constexpr int VALUE = N; };
 
 // Calls `body` with `vector` as a Constant. An access width chosen at run time does not multiply the variants to compile.
