@@ -14,6 +14,7 @@ each_layout = pytest.mark.parametrize("channels_last", [False, True], ids=["cont
 
 BANDED_PATHS = {
     *("one turn", "several turns", "several turns with lookahead"),
+    *("rounds", "rounds of several turns"),
     *("one share", "shares", "uneven shares"),
     *("several items", "several tasks per warp", "idle warps"),
     *("whole rows", "halo", "row patches", "frame patches", "several frames per patch"),
@@ -26,7 +27,7 @@ BANDED_PATHS = {
         if count * size <= 16
     ),
 }
-CONTIGUOUS_PATHS = {"rounds", "rounds of several turns", "many turns of one task"}
+CONTIGUOUS_PATHS = {"many turns of one task"}
 
 
 @each(TUNED)

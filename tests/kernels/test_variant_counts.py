@@ -20,6 +20,7 @@ LAYERS = [
     ((3, 3), 1, bfloat16, CONTIGUOUS),
     ((3, 3), 1, bfloat16, CHANNELS_LAST),
     ((7, 7), 1, float32, CONTIGUOUS),
+    ((13, 13), 1, float32, CHANNELS_LAST),
     ((3, 3), 2, bfloat16, CONTIGUOUS),
     ((3, 3), 2, bfloat16, CHANNELS_LAST),
     ((31, 31), 2, float16, CONTIGUOUS),

@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     channels_last: bool
     card: Card
     picks_tilings: bool = False  # runs each pass under several of its candidate tilings
-    transposes: bool = False  # even where the cost model advises against it
+    transposes: bool = False  # even where the product would not
 
     def __str__(self):
         layout = "channels_last" if self.channels_last else "contiguous"

@@ -1,7 +1,7 @@
 // The weight gradient of a depthwise convolution at stride 1, on tensor cores:
 //
-//   G(c, q, r)[j, i] = sum over images, frames and rows (n, f, o) of  dy[n, c, f, o, j] * x[n, c, f + q - pad, o + r - pad, i]
-//   dw[c, q, r, s]   = the sum of G(c, q, r) along its diagonal i - j = s - pad
+//   G(c, q, r)[j, i] = sum over images, frames and rows (n, f, o) of  dy[n, c, f, o, j] * x[n, c, f + q - pad, o + r -
+//   pad, i] dw[c, q, r, s]   = the sum of G(c, q, r) along its diagonal i - j = s - pad
 //
 // Tiles of G on one diagonal share an accumulator. The K side of the MMA is an item (see patch.cuh), and the
 // M side is a pair of dy's rows, so the two halves of an accumulator belong to neighbouring kernel rows.
@@ -36,18 +36,21 @@ __device__ __forceinline__ void clear(Bands& bands) {
 }
 
 // Every row of x that is loaded meets all the pairs of dy's rows that the task's shifts bring to it.
-__device__ __forceinline__ void multiply_item(Bands& bands, const InputFrame& frame, const int (&row_bytes)[X_ROWS], const char* gradient) {
+__device__ __forceinline__ void multiply_item(Bands& bands, const InputFrame& frame, const int (&row_bytes)[X_ROWS],
+                                              const char* gradient) {
   u32 dy[ROW_PAIRS][TILES][4];
 #pragma unroll
   for (int row = 0; row < X_ROWS; row++) {
     if (row < ROWS && row % 2 == 0) {
 #pragma unroll
-      for (int out = 0; out < TILES; out++) load_matrices<4, true>(dy[row / 2][out], gradient + row * OutLayout::ROW_BYTES + 16 * out);
+      for (int out = 0; out < TILES; out++)
+        load_matrices<4, true>(dy[row / 2][out], gradient + row * OutLayout::ROW_BYTES + 16 * out);
     }
     u32 x[2 * IN_TILES];
     const char* source = frame.row(frame.unit_offset + row_bytes[row]);
 #pragma unroll
-    for (int in = 0; in + 1 < IN_TILES; in += 2) load_matrices<4, true>(x + 2 * in, source + 16 * in + (threadIdx.x & 16));
+    for (int in = 0; in + 1 < IN_TILES; in += 2)
+      load_matrices<4, true>(x + 2 * in, source + 16 * in + (threadIdx.x & 16));
     if constexpr (IN_TILES % 2) load_matrices<2, true>(x + 2 * IN_TILES - 2, source + 16 * (IN_TILES - 1));
 #pragma unroll
     for (int out = 0; out < TILES; out++) {
@@ -63,8 +66,8 @@ __device__ __forceinline__ void multiply_item(Bands& bands, const InputFrame& fr
 }
 
 // Adds one slice of the items whose rows of x are not all padding. They need not start on a multiple of 16 units.
-__device__ __forceinline__ void multiply_planes(Bands& bands, const Shape& shape, const Patch& patch, int x_plane, int dy_plane,
-                                                int q, int first_shift, int slice) {
+__device__ __forceinline__ void multiply_planes(Bands& bands, const Shape& shape, const Patch& patch, int x_plane,
+                                                int dy_plane, int q, int first_shift, int slice) {
   const Patching& p = shape.patching;
   const int lane = threadIdx.x % 32, units = out_units(p);
   int begin, end;
@@ -90,9 +93,11 @@ __device__ __forceinline__ void multiply_planes(Bands& bands, const Shape& shape
 
 // Adds to the task's totals of kernel rows first_shift - 1 to first_shift + SHIFTS - 1. Each row's band passes
 // through scratch memory, where a lane adds up one diagonal.
-__device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands, float* scratch, const Patching& p, int first_shift) {
+__device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands, float* scratch, const Patching& p,
+                                              int first_shift) {
   const int lane = threadIdx.x % 32, first_diagonal = p.padding.width - 8 * LEFT;
-  const int tap = max(0, first_diagonal - 7) + lane, taps_left = min(p.kernel.width, first_diagonal + 8 * BAND_TILES) - tap;
+  const int tap = max(0, first_diagonal - 7) + lane,
+            taps_left = min(p.kernel.width, first_diagonal + 8 * BAND_TILES) - tap;
   const float* diagonal = scratch + tap - first_diagonal;
   float* cells = scratch + lane / 4 * SCRATCH_PITCH + lane % 4 * 2;
   totals += tap;
@@ -104,7 +109,9 @@ __device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands,
       Vector<f32, 2> pair;
 #pragma unroll
       for (int e = 0; e < 2; e++) {
-        pair.at[e] = i == 0 ? bands[0][b][2 + e] : i == SHIFTS ? bands[SHIFTS - 1][b][e] : bands[i - 1][b][e] + bands[i][b][2 + e];
+        pair.at[e] = i == 0        ? bands[0][b][2 + e]
+                     : i == SHIFTS ? bands[SHIFTS - 1][b][e]
+                                   : bands[i - 1][b][e] + bands[i][b][2 + e];
       }
       store(cells + 8 * b, pair);
     }
@@ -122,7 +129,8 @@ __device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands,
 }
 
 // A tap's total lies in one task of each slice, or in two where their kernel rows overlap.
-__device__ __forceinline__ void store_totals(Element* dw, float* shares, const float* totals, const Shape& shape, const Origin& origin, int share) {
+__device__ __forceinline__ void store_totals(Element* dw, float* shares, const float* totals, const Shape& shape,
+                                             const Origin& origin, int share) {
   const Patching& p = shape.patching;
   const int width = p.kernel.width, taps = p.kernel.frames * p.kernel.height * width, first = origin.channel * taps;
   const int frame_floats = shape.shift_groups.value * (SHIFTS + 1) * width;
@@ -144,8 +152,8 @@ __device__ __forceinline__ void store_totals(Element* dw, float* shares, const f
 }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
-banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
-                       float* __restrict__ shares, const Shape shape) {
+    banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
+                           float* __restrict__ shares, const Shape shape) {
   const Patching& p = shape.patching;
   const int warp = warp_index(), warps = blockDim.x / 32;
   float* totals = reinterpret_cast<float*>(shared_memory() + ZERO_BYTES);

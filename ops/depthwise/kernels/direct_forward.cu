@@ -9,8 +9,8 @@
 #include "runs.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, const Element* __restrict__ bias,
-               Element* __restrict__ y, const Shape shape) {
+    direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, const Element* __restrict__ bias,
+                   Element* __restrict__ y, const Shape shape) {
   const Share share(shape, blockIdx.x);
   const Weights weights(w, shape, share, 1);
   int in_channel = share.channel, in_channels = shape.channels;
@@ -23,7 +23,8 @@ direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, con
     const int frame = run.frame * shape.frame_stride.value - shape.padding.frames;
     const int row = run.row * shape.row_stride.value - shape.padding.height;
     const int column = run.column * STRIDE - shape.padding.width;
-    const TapRange frames = VOLUME ? TapRange(frame, shape.dilation.frames, shape.kernel.frames, shape.source.frames) : TapRange(0, 1, 1, 1);
+    const TapRange frames = VOLUME ? TapRange(frame, shape.dilation.frames, shape.kernel.frames, shape.source.frames)
+                                   : TapRange(0, 1, 1, 1);
     const TapRange rows(row, shape.dilation.height, shape.kernel.height, shape.source.height);
     const int width = WHOLE_ROW ? TAPS : shape.kernel.width;
 
@@ -37,19 +38,20 @@ direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, con
 #pragma unroll 1
         for (int s = 0; s < width; s += TAPS) {
 #pragma unroll
-         for (int r = first; r < first + TAP_ROWS; r++) {
-          const Window<(RUN - 1) * STRIDE + (TAPS - 1) * DILATION + 1> window(
-              maps, frame + q * shape.dilation.frames, row + r * shape.dilation.height, column + s * DILATION,
-              TAP_ROWS == 1 || (r >= rows.first && r < rows.end));
+          for (int r = first; r < first + TAP_ROWS; r++) {
+            const Window<(RUN - 1) * STRIDE + (TAPS - 1) * DILATION + 1> window(
+                maps, frame + q * shape.dilation.frames, row + r * shape.dilation.height, column + s * DILATION,
+                TAP_ROWS == 1 || (r >= rows.first && r < rows.end));
 #pragma unroll
-          for (int t = 0; t < TAPS; t++) {
-            if (s + t >= width) break;
-            Real tap[LANES];
-            weights.read(tap, (q * shape.kernel.height + r) * width + s + t);
+            for (int t = 0; t < TAPS; t++) {
+              if (s + t >= width) break;
+              Real tap[LANES];
+              weights.read(tap, (q * shape.kernel.height + r) * width + s + t);
 #pragma unroll
-            for (int i = 0; i < RUN * LANES; i++) sums[i] += window(i / LANES * STRIDE + t * DILATION, i % LANES) * tap[i % LANES];
+              for (int i = 0; i < RUN * LANES; i++)
+                sums[i] += window(i / LANES * STRIDE + t * DILATION, i % LANES) * tap[i % LANES];
+            }
           }
-         }
         }
       }
     }

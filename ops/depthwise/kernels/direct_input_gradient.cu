@@ -33,7 +33,9 @@ struct Meeting {
   }
 };
 
-struct Period { int taps, positions; };
+struct Period {
+  int taps, positions;
+};
 
 struct PeriodicShape {
   Shape shape;
@@ -42,8 +44,8 @@ struct PeriodicShape {
 
 // The unused bias gives it the signature of the forward kernels, which take its place at stride 1.
 extern "C" __global__ void __launch_bounds__(256)
-direct_input_gradient(const Element* __restrict__ dy, const Element* __restrict__ w, const Element*, Element* __restrict__ dx,
-                      const PeriodicShape periodic) {
+    direct_input_gradient(const Element* __restrict__ dy, const Element* __restrict__ w, const Element*,
+                          Element* __restrict__ dx, const PeriodicShape periodic) {
   const Shape& shape = periodic.shape;
   const int multiplier = shape.multiplier.value, width = WHOLE_ROW ? TAPS : shape.kernel.width;
   const Share share(shape, blockIdx.x);
@@ -52,17 +54,21 @@ direct_input_gradient(const Element* __restrict__ dy, const Element* __restrict_
 #pragma unroll 1
   for (u32 index = share.first; index < share.end; index += share.step) {
     const Run run(shape, index);
-    const Meeting rows(run.row + shape.padding.height, shape.row_stride, shape.dilation.height, shape.kernel.height, shape.source.height);
-    const Meeting frames(run.frame + shape.padding.frames, shape.frame_stride, shape.dilation.frames, shape.kernel.frames, shape.source.frames);
+    const Meeting rows(run.row + shape.padding.height, shape.row_stride, shape.dilation.height, shape.kernel.height,
+                       shape.source.height);
+    const Meeting frames(run.frame + shape.padding.frames, shape.frame_stride, shape.dilation.frames,
+                         shape.kernel.frames, shape.source.frames);
     Real sums[RUN * LANES] = {};
 #pragma unroll 1
     for (int m = 0; m < multiplier; m++) {
-      const Maps<const Element> maps(dy, shape.source, shape.channels * multiplier, run.image, share.channel * multiplier + m);
+      const Maps<const Element> maps(dy, shape.source, shape.channels * multiplier, run.image,
+                                     share.channel * multiplier + m);
 #pragma unroll 1
       for (int q = VOLUME ? frames.tap : 0, frame = VOLUME ? frames.position : 0; q < shape.kernel.frames && frame >= 0;
            q += periodic.frames.taps, frame -= periodic.frames.positions) {
 #pragma unroll 1
-        for (int r = rows.tap, row = rows.position; r < shape.kernel.height && row >= 0; r += periodic.rows.taps, row -= periodic.rows.positions) {
+        for (int r = rows.tap, row = rows.position; r < shape.kernel.height && row >= 0;
+             r += periodic.rows.taps, row -= periodic.rows.positions) {
 #pragma unroll 1
           for (int s = 0; s < width; s += TAPS) {
             const int padded = run.column + shape.padding.width - s * DILATION - PHASE;

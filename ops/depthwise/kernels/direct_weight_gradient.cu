@@ -17,8 +17,8 @@ struct GroupedShape {
 };
 
 extern "C" __global__ void __launch_bounds__(256)
-direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
-                       Real* __restrict__ shares, const GroupedShape grouped) {
+    direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
+                           Real* __restrict__ shares, const GroupedShape grouped) {
   const Shape& shape = grouped.shape;
   int channel_group = blockIdx.x;
   const int first_tap = WHOLE_ROW ? 0 : grouped.tap_groups.split(channel_group) * TAPS;
@@ -33,7 +33,8 @@ direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
   for (u32 index = share.first; index < share.end; index += share.step) {
     const Run run(shape, index);
     const Maps<const Element> maps(x, shape.source, in_channels, run.image, in_channel);
-    const Window<RUN, RUN_VECTOR, 0> gradient({dy, shape.target, shape.channels, run.image, share.channel}, run.frame, run.row, run.column);
+    const Window<RUN, RUN_VECTOR, 0> gradient({dy, shape.target, shape.channels, run.image, share.channel}, run.frame,
+                                              run.row, run.column);
     const int column = run.column * STRIDE + first_tap * DILATION - shape.padding.width;
 #pragma unroll
     for (int line = 0; line < TAP_FRAMES * TAP_ROWS; line++) {
@@ -46,7 +47,8 @@ direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
       for (int j = 0; j < RUN; j++) {
 #pragma unroll
         for (int i = 0; i < TAPS * LANES; i++) {
-          sums[line * TAPS * LANES + i] += gradient(j, i % LANES) * window(j * STRIDE + i / LANES * DILATION, i % LANES);
+          sums[line * TAPS * LANES + i] +=
+              gradient(j, i % LANES) * window(j * STRIDE + i / LANES * DILATION, i % LANES);
         }
       }
     }
@@ -71,7 +73,8 @@ direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict_
     const int channel = (channel_group * across + set) * LANES + i % LANES;
     const int s = first_tap + i / LANES % TAPS, line = i / LANES / TAPS;
     const int q = first_frame + line / TAP_ROWS, r = first_row + line % TAP_ROWS;
-    if (channel >= shape.channels || q >= shape.kernel.frames || r >= shape.kernel.height || s >= shape.kernel.width) continue;
+    if (channel >= shape.channels || q >= shape.kernel.frames || r >= shape.kernel.height || s >= shape.kernel.width)
+      continue;
     Real sum = 0;
     for (int warp = 0; warp < blockDim.x / 32; warp++) sum += warp_sums[warp * SUMS * across + cell];
     const i64 at = i64(channel) * shape.taps.value + (q * shape.kernel.height + r) * shape.kernel.width + s;

@@ -5,4 +5,6 @@
 
 using Element = ELEMENT;
 
-struct Extent { int frames, height, width; };
+struct Extent {
+  int frames, height, width;
+};

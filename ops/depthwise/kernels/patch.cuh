@@ -15,7 +15,7 @@
 //
 // Compile-time settings:
 //   ELEMENT, CHANNELS_LAST
-//   VOLUME       whether there is more than one frame
+//   VOLUME       whether the convolution is 3-D
 //   TILES        a patch's output columns, in eights
 //   LEFT, RIGHT  how many tiles the kernel reaches to either side
 //   HALO         whether a row spans several patches, which then hold their neighbours' edges too
@@ -25,8 +25,12 @@
 
 #include "extent.cuh"
 
-template <class T> struct OperandOf { using Type = T; };
-template <> struct OperandOf<f32> { using Type = bf16; };
+template <class T> struct OperandOf {
+  using Type = T;
+};
+template <> struct OperandOf<f32> {
+  using Type = bf16;
+};
 using Operand = OperandOf<Element>::Type;
 
 constexpr int PARTS = same_type<Element, f32> ? 3 : 1;
@@ -97,7 +101,9 @@ struct Turn {
   }
 };
 
-struct Origin { int channel, channels, image, frame, row, column; };
+struct Origin {
+  int channel, channels, image, frame, row, column;
+};
 
 // Where a patch starts in the output and in the input, which leaves out padding rows and frames.
 struct Patch {
@@ -126,7 +132,8 @@ __device__ __forceinline__ int out_units(const Patching& p) {
 __device__ __forceinline__ int warp_index() { return shuffle(threadIdx.x / 32, 0); }
 
 __device__ __forceinline__ void clear_shared(int offset, int bytes) {
-  for (int at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x) store(shared_memory() + offset + at, Vector<u32, 4>{});
+  for (int at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x)
+    store(shared_memory() + offset + at, Vector<u32, 4>{});
 }
 
 struct Unit {
@@ -141,7 +148,7 @@ struct Unit {
   }
 };
 
-// The strip of an input plane, counted from a unit's own, and the bytes from that unit, of one of its rows plus a shift.
+// How far from a unit's own place in an input plane lies `row`: one of its rows plus a shift.
 struct RowOffset {
   int strips, bytes;
 
@@ -158,7 +165,8 @@ struct InputFrame {
   int start, bytes;
   int unit_offset;
 
-  __device__ __forceinline__ InputFrame(const Patching& p, const Patch& patch, int plane, int unit_index, int kernel_frame) {
+  __device__ __forceinline__ InputFrame(const Patching& p, const Patch& patch, int plane, int unit_index,
+                                        int kernel_frame) {
     start = plane, bytes = p.in.strips.value * p.images.value * InLayout::UNIT_BYTES;
     if constexpr (VOLUME) {
       const Unit unit(p, unit_index);

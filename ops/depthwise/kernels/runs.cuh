@@ -6,7 +6,7 @@
 //
 // Compile-time settings:
 //   ELEMENT, CHANNELS_LAST, RUN, TAPS
-//   VOLUME            whether there is more than one frame
+//   VOLUME            whether the convolution is 3-D
 //   STRIDE, DILATION  along a row
 //   WHOLE_ROW         whether TAPS is the kernel's width
 //   VECTOR            elements per load: channels if they are last, or else columns
@@ -85,7 +85,8 @@ struct Window {
   static constexpr int LOADS = (SKIPPED + SPAN + STEP - 1) / STEP;
   Bits<Element, WIDTH> loaded[LOADS] = {};
 
-  __device__ __forceinline__ Window(const Maps<const Element>& maps, int frame, int row, int column, bool inside = true) {
+  __device__ __forceinline__ Window(const Maps<const Element>& maps, int frame, int row, int column,
+                                    bool inside = true) {
     const Element* source = maps.at(frame, row, column - SKIPPED);
     const int width = inside ? maps.width : 0;
 #pragma unroll
@@ -120,7 +121,8 @@ struct Weights {
 #pragma unroll 4
       for (int index = threadIdx.x; index < taps << shift; index += blockDim.x) {
         const int channel = index & (1 << shift) - 1, tap = index >> shift, lane = channel % LANES;
-        const int cell = ((tap * PIECES + lane / PIECE_LANES) * across + channel / LANES) * PIECE_LANES + lane % PIECE_LANES;
+        const int cell =
+            ((tap * PIECES + lane / PIECE_LANES) * across + channel / LANES) * PIECE_LANES + lane % PIECE_LANES;
         if (first + channel < shape.channels) {
           reinterpret_cast<Real*>(shared_memory())[cell] = widen(w[i64(first + channel) * taps + direction * tap]);
         }
@@ -170,8 +172,8 @@ __device__ __forceinline__ void store_narrowed(Element* target, const Real* valu
   store(target, bits);
 }
 
-__device__ __forceinline__ void store_run(Element* tensor, const Real (&sums)[RUN * LANES], const Shape& shape, const Run& run,
-                                          int channel) {
+__device__ __forceinline__ void store_run(Element* tensor, const Real (&sums)[RUN * LANES], const Shape& shape,
+                                          const Run& run, int channel) {
   const Maps<Element> maps(tensor, shape.target, shape.channels, run.image, channel);
   Element* target = maps.at(run.frame, run.row, run.column);
   if constexpr (CHANNELS_LAST) {

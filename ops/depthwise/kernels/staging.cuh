@@ -64,8 +64,8 @@ __device__ __forceinline__ void visit_columns(const Patching& p, const Side& sid
 }
 
 template <class L, int VECTOR>
-__device__ __forceinline__ void stage_contiguous(char* planes, const Element* tensor, const Patching& p, const Side& side,
-                                                 const Origin& origin) {
+__device__ __forceinline__ void stage_contiguous(char* planes, const Element* tensor, const Patching& p,
+                                                 const Side& side, const Origin& origin) {
   using Values = Vector<Element, VECTOR>;
   visit_columns<L, VECTOR, PARTS>(p, side, origin, [&](int cell, i64 at, i64 image_step, int images) {
     const Element* source = tensor + at;
@@ -78,7 +78,8 @@ __device__ __forceinline__ void stage_contiguous(char* planes, const Element* te
         start_copy<sizeof(Values)>(target + image * L::UNIT_BYTES, source, images > 0);
       }
 #pragma unroll 1
-      for (int image = present; image < p.images.value; image++) store(target + image * L::UNIT_BYTES, Bits<Element, VECTOR>{});
+      for (int image = present; image < p.images.value; image++)
+        store(target + image * L::UNIT_BYTES, Bits<Element, VECTOR>{});
     } else {
       constexpr int IN_FLIGHT = VECTOR == 1 ? 16 : 16 / VECTOR;
 #pragma unroll 1
@@ -98,8 +99,8 @@ __device__ __forceinline__ void stage_contiguous(char* planes, const Element* te
 }
 
 template <class L, int VECTOR>
-__device__ __forceinline__ void unstage_contiguous(Element* tensor, const char* planes, const Patching& p, const Side& side,
-                                                   const Origin& origin) {
+__device__ __forceinline__ void unstage_contiguous(Element* tensor, const char* planes, const Patching& p,
+                                                   const Side& side, const Origin& origin) {
   visit_columns<L, VECTOR, 1>(p, side, origin, [&](int cell, i64 at, i64 image_step, int images) {
     Element* target = tensor + at;
 #pragma unroll 4
@@ -122,7 +123,8 @@ struct PixelPair {
     const int image = index;
     cell = channel * PLANES * side.plane_bytes + place.cell + image * L::UNIT_BYTES;
     at = place.pixel(side.size, origin.image + image) * p.channels + origin.channel + channel;
-    const bool exists = place.row_inside && image < min(p.images.value, p.batch - origin.image) && channel < origin.channels;
+    const bool exists =
+        place.row_inside && image < min(p.images.value, p.batch - origin.image) && channel < origin.channels;
     inside[0] = exists && within(place.column, side.size.width);
     inside[1] = exists && within(place.column + 1, side.size.width);
   }
@@ -133,11 +135,11 @@ struct PixelPair {
 };
 
 template <class L, int VECTOR>
-__device__ __forceinline__ void stage_channels_last(char* planes, const Element* tensor, const Patching& p, const Side& side,
-                                                    const Origin& origin) {
+__device__ __forceinline__ void stage_channels_last(char* planes, const Element* tensor, const Patching& p,
+                                                    const Side& side, const Origin& origin) {
   using Pair = PixelPair<L, VECTOR, PARTS>;
   using Pixel = Bits<Element, VECTOR>;
-  constexpr int IN_FLIGHT = 4;
+  constexpr int IN_FLIGHT = MAX_THREADS <= 384 ? 6 : 4;  // as the registers allow
   const int count = Pair::count(p, side);
 #pragma unroll 1
   for (int first = threadIdx.x; first < count; first += IN_FLIGHT * blockDim.x) {
@@ -164,8 +166,8 @@ __device__ __forceinline__ void stage_channels_last(char* planes, const Element*
 }
 
 template <class L, int VECTOR>
-__device__ __forceinline__ void unstage_channels_last(Element* tensor, const char* planes, const Patching& p, const Side& side,
-                                                      const Origin& origin, int threads) {
+__device__ __forceinline__ void unstage_channels_last(Element* tensor, const char* planes, const Patching& p,
+                                                      const Side& side, const Origin& origin, int threads) {
   using Pair = PixelPair<L, VECTOR, 1>;
   const int count = Pair::count(p, side);
 #pragma unroll 2
@@ -197,21 +199,24 @@ template <class L>
 __device__ __forceinline__ void unstage(Element* tensor, const char* planes, const Patching& p, const Side& side,
                                         const Origin& origin, int threads) {
   with_vector<WIDEST_VECTOR>(side.vector, [&](auto vector) {
-    if constexpr (CHANNELS_LAST) unstage_channels_last<L, decltype(vector)::VALUE>(tensor, planes, p, side, origin, threads);
+    if constexpr (CHANNELS_LAST)
+      unstage_channels_last<L, decltype(vector)::VALUE>(tensor, planes, p, side, origin, threads);
     else unstage_contiguous<L, decltype(vector)::VALUE>(tensor, planes, p, side, origin);
   });
 }
 
 // All channels of a patch's rows lie together when channels are last, so the blocks that will read them prefetch a
 // piece each.
-__device__ __forceinline__ void prefetch_channels_last(const Element* tensor, const Patching& p, const Side& side, const Origin& origin) {
+__device__ __forceinline__ void prefetch_channels_last(const Element* tensor, const Patching& p, const Side& side,
+                                                       const Origin& origin) {
   int image = threadIdx.x;
   const int frame = VOLUME ? origin.frame + side.frames.split(image) : 0;
   const int rows = min(side.strips.value * ROWS, side.size.height - origin.row);
   if (image >= min(p.images.value, p.batch - origin.image) || frame >= side.size.frames || rows <= 0) return;
   const i64 row = (i64(origin.image + image) * side.size.frames + frame) * side.size.height + origin.row;
   const i64 pixels = rows * side.size.width, start = row * side.size.width * p.channels + pixels * origin.channel;
-  const i64 first = start / WIDEST_VECTOR * WIDEST_VECTOR, end = (start + pixels * origin.channels) / WIDEST_VECTOR * WIDEST_VECTOR;
+  const i64 first = start / WIDEST_VECTOR * WIDEST_VECTOR,
+            end = (start + pixels * origin.channels) / WIDEST_VECTOR * WIDEST_VECTOR;
   if (end > first) prefetch(tensor + first, (end - first) * sizeof(Element));
 }
 

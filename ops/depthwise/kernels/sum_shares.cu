@@ -5,15 +5,19 @@
 
 #include <arithmetic.cuh>
 
-struct Shape { int totals, shares; };
+struct Shape {
+  int totals, shares;
+};
 
-extern "C" __global__ void sum_shares(const Sum<ELEMENT>* __restrict__ shares, ELEMENT* __restrict__ total, const Shape shape) {
+extern "C" __global__ void sum_shares(const Sum<ELEMENT>* __restrict__ shares, ELEMENT* __restrict__ total,
+                                      const Shape shape) {
   f64* warp_sums = reinterpret_cast<f64*>(shared_memory());
   const int warps = blockDim.x / 32, index = blockIdx.x * 32 + threadIdx.x % 32;
   f64 sum = 0;
   if (index < shape.totals) {
 #pragma unroll 4
-    for (int share = threadIdx.x / 32; share < shape.shares; share += warps) sum += shares[i64(share) * shape.totals + index];
+    for (int share = threadIdx.x / 32; share < shape.shares; share += warps)
+      sum += shares[i64(share) * shape.totals + index];
   }
   warp_sums[threadIdx.x] = sum;
   __syncthreads();

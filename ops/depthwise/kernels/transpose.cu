@@ -56,7 +56,7 @@ __device__ __forceinline__ void write_tile(Element* target, const Element* tile,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-transpose(const Element* __restrict__ source, Element* __restrict__ target, const Shape shape) {
+    transpose(const Element* __restrict__ source, Element* __restrict__ target, const Shape shape) {
   Element* tile = reinterpret_cast<Element*>(shared_memory());
   int matrix = blockIdx.x;
   const int column = shape.column_tiles.split(matrix) * SIDE;

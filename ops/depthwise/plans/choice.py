@@ -14,6 +14,9 @@ from .banded import Core, Patches
 from .cores import forward_core, weight_gradient_core
 from .tilings import best_patches
 
+_MOST_PADDING = 4096  # keeps offsets into shared memory within 32 bits
+_LONGEST_FP32_SUM = 400  # in MMAs, each of which truncates about 1.5e-8 of it
+
 _remembered = lru_cache(maxsize=4096)
 
 
@@ -79,11 +82,14 @@ def _gains_from_transposing(geometry: Geometry, dtype: torch.dtype, core: Core) 
 
 
 def _suits_tensor_cores(geometry: Geometry, dtype: torch.dtype) -> bool:
+    """Whether the banded kernels can run, and beat the direct ones."""
     if geometry.multiplier > 1 or max(geometry.stride + geometry.dilation) > 1 or dtype == torch.float64:
         return False
-    kernel_width, width = geometry.kernel[2], geometry.size[2]
+    if max(map(abs, geometry.padding)) > _MOST_PADDING:
+        return False
+    (frames, height, kernel_width), width = geometry.kernel, geometry.size[2]
     if dtype == torch.float32:
-        return kernel_width > 7
+        return kernel_width > 7 and frames * (height // 2 + 1) * (kernel_width // 8 + 2) <= _LONGEST_FP32_SUM
     if geometry.channels_last:
         return kernel_width > 3
     return kernel_width > 3 or not geometry.flat or (width <= 64 and prod(geometry.input_shape) > 2**20)

@@ -14,78 +14,56 @@ _LINE_BYTES = 128  # of neighbouring channels per block
 _BUSY_THREADS = 512  # per multiprocessor
 
 
-class Effort(NamedTuple):
+class _Effort(NamedTuple):
     """How much a thread takes on."""
 
     run: int
     turns: int  # runs, if that leaves enough blocks
     threads: int
-    lanes: int = 2
+    lanes: int = 1
 
 
-def _channels_last_effort(geometry: Geometry, width: int, turns: int, widest_for_four: int = 7) -> Effort:
-    lanes = 4 if geometry.channels % 4 == 0 and geometry.kernel[2] <= widest_for_four else 2
-    runs = (7, 8) if lanes == 4 or width <= 8 else (14, 16)
-    return Effort(min(runs, key=lambda run: ceil_div(width, run) * (run + 2)), turns, 256, lanes)
-
-
-def _contiguous_run(geometry: Geometry) -> int:
-    return 16 if geometry.stride[2] == 1 or geometry.kernel[2] > 7 else 8
-
-
-def forward(
-    geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None, mirrored: bool = False
-) -> Launch:
-    effort = effort or (
-        _channels_last_effort(geometry, geometry.out_size[2], 4)
-        if geometry.channels_last
-        else Effort(_contiguous_run(geometry), 1, 128)
-    )
-    run = effort.run if geometry.stride[2] <= _LONGEST_STEP else 1
-    taps = _taps(geometry)
-    vector = _vector(
-        geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps
-    )
-    runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
+def forward(geometry: Geometry, dtype: torch.dtype, card: Card, mirrored: bool = False) -> Launch:
+    if geometry.channels_last:
+        effort = _channels_last_effort(geometry, geometry.out_size[2], turns=4, widest_for_four_lanes=7)
+    else:
+        effort = _Effort(_contiguous_run(geometry), turns=1, threads=128)
     at_once = geometry.kernel[1] <= 3 and (geometry.stride[2] == 1 or geometry.flat)
-    return runs.launch(
+    return _output_runs(geometry, dtype, card, effort).launch(
         "direct_forward", skip=-geometry.padding[2], mirrored=mirrored, tap_rows=geometry.kernel[1] if at_once else 1
     )
 
 
-def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None) -> Launch:
-    effort = effort or (
-        _channels_last_effort(geometry, geometry.size[2], 4) if geometry.channels_last else Effort(16, 4, 128)
-    )
+def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch:
+    if geometry.channels_last:
+        effort = _channels_last_effort(geometry, geometry.size[2], turns=4, widest_for_four_lanes=7)
+    else:
+        effort = _Effort(run=16, turns=4, threads=128)
     stride, dilation, padding = geometry.stride[2], geometry.dilation[2], geometry.padding[2]
     run, taps, phase = stride * ceil_div(effort.run, stride), _taps(geometry), padding % stride
     if stride > _LONGEST_STEP or (taps < geometry.kernel[2] and taps * dilation % stride):
         run, taps, phase = 1, 1, 0
     vector = _vector(geometry, dtype, effort, geometry.out_size, ceil_div(run, stride), taps * dilation // stride, taps)
-    runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=True)
+    runs = _Runs(geometry, dtype, card, effort._replace(run=run), taps, vector, in_input=True)
     lowest = ceil_div(phase - (taps - 1) * dilation, stride)
     launch = runs.launch("direct_input_gradient", skip=padding // stride + lowest, phase=phase)
     axes = zip(geometry.stride[:2], geometry.dilation[:2], strict=True)
-    return launch._replace(sizes=launch.sizes + tuple(step // gcd(*steps) for steps in axes for step in steps))
+    periods = tuple(step // gcd(*steps) for steps in axes for step in steps)
+    return launch._replace(sizes=launch.sizes + periods)
 
 
-def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: Effort | None = None) -> Launch:
-    effort = effort or (
-        _channels_last_effort(geometry, geometry.out_size[2], 32, widest_for_four=3)
-        if geometry.channels_last
-        else Effort(_contiguous_run(geometry), 12, 256 if geometry.kernel[2] <= 7 else 128)
-    )
-    run = effort.run if geometry.stride[2] <= _LONGEST_STEP else 1
-    taps = _taps(geometry)
-    vector = _vector(
-        geometry, dtype, effort, geometry.size, run * geometry.stride[2], taps * geometry.dilation[2], taps
-    )
-    runs = _Runs(geometry, dtype, card, effort, run, taps, vector, in_input=False)
+def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch:
     frames, height, width = geometry.kernel
-    lines = max(1, (256 if taps <= 5 else 128) // sum_type(dtype).itemsize // (taps * runs.lanes))
+    if geometry.channels_last:
+        effort = _channels_last_effort(geometry, geometry.out_size[2], turns=32, widest_for_four_lanes=3)
+    else:
+        effort = _Effort(_contiguous_run(geometry), turns=12, threads=256 if width <= 7 else 128)
+    runs = _output_runs(geometry, dtype, card, effort)
+    row_bytes = runs.taps * runs.lanes * sum_type(dtype).itemsize  # of a thread's sums
+    lines = max(1, (256 if runs.taps <= 5 else 128) // row_bytes)
     tap_rows = _even_piece(height, lines)
     tap_frames = _even_piece(frames, max(1, lines // height))
-    groups = (ceil_div(frames, tap_frames), ceil_div(height, tap_rows), ceil_div(width, taps))
+    groups = (ceil_div(frames, tap_frames), ceil_div(height, tap_rows), ceil_div(width, runs.taps))
     launch = runs.launch(
         "direct_weight_gradient",
         skip=-geometry.padding[2],
@@ -93,11 +71,28 @@ def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card, effort: 
         least_turns=2,
         tap_frames=tap_frames,
         tap_rows=tap_rows,
-        run_vector=vector if geometry.channels_last else gcd(geometry.out_size[2], run, vector),
+        run_vector=runs.vector if geometry.channels_last else gcd(geometry.out_size[2], runs.run, runs.vector),
     )
-    cells = launch.threads // 32 * tap_frames * tap_rows * taps * runs.lanes * runs.across
-    sizes = launch.sizes + divisors(*groups)
-    return launch._replace(shared_bytes=cells * sum_type(dtype).itemsize, sizes=sizes)
+    shared_bytes = launch.threads // 32 * runs.across * tap_frames * tap_rows * row_bytes
+    return launch._replace(shared_bytes=shared_bytes, sizes=launch.sizes + divisors(*groups))
+
+
+def _channels_last_effort(geometry: Geometry, width: int, turns: int, widest_for_four_lanes: int) -> _Effort:
+    lanes = 4 if geometry.channels % 4 == 0 and geometry.kernel[2] <= widest_for_four_lanes else 2
+    runs = (7, 8) if lanes == 4 or width <= 8 else (14, 16)
+    return _Effort(min(runs, key=lambda run: ceil_div(width, run) * (run + 2)), turns, 256, lanes)
+
+
+def _contiguous_run(geometry: Geometry) -> int:
+    return 16 if geometry.stride[2] == 1 or geometry.kernel[2] > 7 else 8
+
+
+def _output_runs(geometry: Geometry, dtype: torch.dtype, card: Card, effort: _Effort) -> "_Runs":
+    stride, dilation, taps = geometry.stride[2], geometry.dilation[2], _taps(geometry)
+    if stride > _LONGEST_STEP:
+        effort = effort._replace(run=1)
+    vector = _vector(geometry, dtype, effort, geometry.size, effort.run * stride, taps * dilation, taps)
+    return _Runs(geometry, dtype, card, effort, taps, vector, in_input=False)
 
 
 def _even_piece(size: int, most: int) -> int:
@@ -105,18 +100,17 @@ def _even_piece(size: int, most: int) -> int:
 
 
 def _taps(geometry: Geometry) -> int:
+    """As many of a kernel row's taps as keep their window in registers."""
     width, dilation = geometry.kernel[2], geometry.dilation[2]
     if dilation > _LONGEST_STEP:
         return 1
-    return (
-        width
-        if (width - 1) * dilation < (16 if geometry.channels_last else 32)
-        else 16 // (1 << (dilation - 1).bit_length())
-    )
+    if (width - 1) * dilation < (16 if geometry.channels_last else 32):
+        return width
+    return 16 >> (dilation - 1).bit_length()
 
 
 def _vector(
-    geometry: Geometry, dtype: torch.dtype, effort: Effort, source: Sizes, run_step: int, tap_step: int, taps: int
+    geometry: Geometry, dtype: torch.dtype, effort: _Effort, source: Sizes, run_step: int, tap_step: int, taps: int
 ) -> int:
     """Elements per load. Windows lie `run_step` columns apart from run to run, and `tap_step` within a kernel row."""
     widest = 16 // dtype.itemsize
@@ -133,14 +127,13 @@ class _Runs:
         geometry: Geometry,
         dtype: torch.dtype,
         card: Card,
-        effort: Effort,
-        run: int,
+        effort: _Effort,
         taps: int,
         vector: int,
         in_input: bool,
     ) -> None:
         self.geometry, self.dtype, self.card, self.effort = geometry, dtype, card, effort
-        self.run, self.taps, self.vector = run, taps, vector
+        self.run, self.taps, self.vector = effort.run, taps, vector
         self.source, self.target = (
             (geometry.out_size, geometry.size) if in_input else (geometry.size, geometry.out_size)
         )

@@ -1,45 +1,10 @@
-"""A model of a banded kernel's time, good enough to rank tilings. Its constants were fitted to timings on Hopper."""
+"""A model of a banded kernel's time, good enough to rank tilings."""
 
 from functools import lru_cache
-from typing import NamedTuple
 
 from ...runtime.plan import Card, ceil_div
 from .banded import Core, Patches
-
-
-class Costs(NamedTuple):
-    """In cycles. Instructions take those of one of a multiprocessor's four schedulers."""
-
-    launch: float = 8000
-    sum_shares: float = 7000
-    block: float = 1000
-    turn: float = 400
-    warp_turn: float = 30
-    load_latency: float = 800
-    hidden_latency: float = 0.4  # what lookahead leaves of it
-    mma: float = 5.5
-    matrix_load: float = 2.5
-    item: float = 100
-    task_row: float = 25
-    tap: float = 25  # building the table, or writing the totals
-    place: float = 40
-    access: float = 4
-    pixel_pair: float = 30
-    lone_warp: float = 1.2  # how much slower a warp is than its scheduler
-    lone_task: float = 300
-    lone_staging: float = 2
-    byte: float = 0.015
-    lone_byte: float = 0.02
-    read_request: float = 0.7
-    write_request: float = 1.5
-    moved: float = 0.5  # what movers leave of the requests
-    uneven: float = 0.1  # the wait for tasks that meet less padding than the mean
-    company: float = 0.5  # how fast a block's waits shrink with the number of its neighbours
-    lockstep: float = 0.05  # what blocks without lookahead lose if they all start together
-
-
-FORWARD = Costs(launch=9070.0, sum_shares=7000.0, block=332.0, turn=69.6, warp_turn=36.9, load_latency=912.0, hidden_latency=0.451, mma=5.11, matrix_load=5.94, item=64.7, task_row=143.0, tap=22.8, place=53.2, access=6.03, pixel_pair=1.93, lone_warp=0.982, lone_task=445.0, lone_staging=1.87, byte=0.00267, lone_byte=0.0351, read_request=1.11, write_request=1.71, moved=0.763, uneven=0.0248, company=0.0114, lockstep=0.00362)
-WEIGHT_GRADIENT = Costs(launch=5190.0, sum_shares=7230.0, block=1950.0, turn=260.0, warp_turn=69.3, load_latency=836.0, hidden_latency=0.252, mma=4.53, matrix_load=6.82, item=10.2, task_row=50.7, tap=98.6, place=34.6, access=6.7, pixel_pair=9.5, lone_warp=1.02, lone_task=209.0, lone_staging=3.73, byte=0.0152, lone_byte=0.0335, read_request=0.843, write_request=1.5, moved=0.5, uneven=0.039, company=0.0146, lockstep=0.0129)
+from .costs import FORWARD, WEIGHT_GRADIENT, Costs
 
 
 def resident_blocks(patches: Patches, card: Card) -> int:
@@ -48,14 +13,15 @@ def resident_blocks(patches: Patches, card: Card) -> int:
     return max(1, min(by_memory, patches.core.max_threads // 32 // patches.tiling.warps))
 
 
-def estimate(patches: Patches, card: Card, costs: Costs | None = None) -> float:
+def estimate(patches: Patches, card: Card) -> float:
     """Cycles from launch to finish."""
     core, tiling, (frames, height, width) = patches.core, patches.tiling, patches.geometry.kernel
-    costs = costs or (WEIGHT_GRADIENT if core.shifts else FORWARD)
+    costs = WEIGHT_GRADIENT if core.shifts else FORWARD
     turns = ceil_div(patches.count, tiling.shares)
     task = _weight_gradient_task(patches, costs, turns) if core.shifts else _forward_task(patches, costs)
     staging, requests, round_trips = _staging(patches, costs)
-    staging += costs.tap * tiling.channels * frames * height * (width if core.shifts else 8 * core.band_tiles) / 32 / turns
+    entries = tiling.channels * frames * height * (width if core.shifts else 8 * core.band_tiles)
+    staging += costs.tap * entries / 32 / turns
     tiles = patches.in_units * core.in_tiles + patches.out_units * core.tiles
     traffic = tiling.channels * patches.dtype.itemsize * 8 * core.rows * tiles
     first_turn = 1 / (turns * tiling.rounds)
@@ -69,21 +35,21 @@ def estimate(patches: Patches, card: Card, costs: Costs | None = None) -> float:
         waits *= costs.hidden_latency + (1 - costs.hidden_latency) * first_turn
     waits += costs.turn + costs.block * first_turn + costs.lone_staging * staging / tiling.warps
     crews = _crews(patches.tasks, tiling.warps, tiling.movers)
-    if tiling.images >= 4 and 2 * height > patches.geometry.size[1] and sum(times for _, times in crews) % 2:
-        waits += costs.uneven * task * 4
 
     blocks = ceil_div(ceil_div(patches.channel_groups, tiling.rounds) * tiling.shares, card.multiprocessors)
     resident = min(blocks, resident_blocks(patches, card))
 
     def turn(together: int) -> float:
         lone = costs.lone_warp * task + costs.lone_task * frames
-        products = sum(times * (lone**3 + (task * ceil_div(together * crew, 4)) ** 3) ** (1 / 3) for crew, times in crews)
-        return products + together * busy + waits * together**-costs.company
+        # A crew takes its slowest warp's time or its scheduler's, and longer where the two are close.
+        products = sum(
+            times * (lone**3 + (task * ceil_div(together * crew, 4)) ** 3) ** (1 / 3) for crew, times in crews
+        )
+        return products + together * busy + waits
 
     waves, left_over = divmod(blocks, resident)
-    fixed = costs.launch + (costs.sum_shares if core.shifts and tiling.shares > 1 else 0)
-    in_step = costs.lockstep * resident / blocks if resident > 1 and not tiling.lookahead else 0
-    return fixed + (1 + in_step) * turns * tiling.rounds * (waves * turn(resident) + (turn(left_over) if left_over else 0))
+    fixed = costs.launch + (costs.sum_shares if tiling.shares > 1 else 0)
+    return fixed + turns * tiling.rounds * (waves * turn(resident) + (turn(left_over) if left_over else 0))
 
 
 @lru_cache(maxsize=4096)
@@ -129,16 +95,13 @@ def _staging(patches: Patches, costs: Costs) -> tuple[float, float, float]:
     )
     for tiles, size, is_read in sides:
         pixels, vector = 8 * core.rows * tiles, patches.vector(size)
-        accesses = (
-            pixels * ceil_div(tiling.channels, vector) / 32
-            if geometry.channels_last
-            else pixels * tiling.channels / vector / 32
-        )
         if geometry.channels_last:
+            accesses = pixels * ceil_div(tiling.channels, vector) / 32
             cycles += accesses / 2 * (costs.pixel_pair + costs.access * vector * patches.parts)
             requests += pixels * (costs.read_request if is_read else costs.write_request)
-            round_trips += is_read * max(1, accesses / 8 / tiling.warps)
+            round_trips += is_read * max(1, accesses / 10 / tiling.warps)
         else:
+            accesses = pixels * tiling.channels / vector / 32
             cycles += accesses * (costs.place / tiling.images + costs.access * patches.parts)
             waits = vector == 1 or not patches.copies_directly
             round_trips += is_read * (

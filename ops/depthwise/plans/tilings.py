@@ -11,7 +11,6 @@ from .banded import Core, Patches, Tiling
 from .estimate import estimate, resident_blocks
 from .variants import MOST_SHARES
 
-
 _FINALISTS = 16  # patch sizes whose every tiling is estimated
 
 

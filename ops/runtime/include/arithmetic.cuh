@@ -32,9 +32,15 @@ struct Divisor {
 // Whether 0 <= index < size.
 __device__ __forceinline__ bool within(int index, int size) { return u32(index) < u32(size); }
 
-template <class T, int BYTES> struct WordOf { using Type = u32; };
-template <class T> struct WordOf<T, 2> { using Type = u16; };
-template <int BYTES> struct WordOf<f64, BYTES> { using Type = f64; };
+template <class T, int BYTES> struct WordOf {
+  using Type = u32;
+};
+template <class T> struct WordOf<T, 2> {
+  using Type = u16;
+};
+template <int BYTES> struct WordOf<f64, BYTES> {
+  using Type = f64;
+};
 
 // COUNT elements that stay packed in registers, where a Vector of 16-bit elements would take a register each.
 template <class T, int COUNT>
@@ -63,14 +69,19 @@ __device__ __forceinline__ Bits<T, COUNT> gather(const Bits<T, WIDTH> (&rows)[CO
 #pragma unroll
   for (int i = 0; i < COUNT; i++) {
     if constexpr (sizeof(T) > 2 || COUNT == 1) line.set(i, rows[i].get(which));
-    else if (i % 2) line.words[i / 2] = __byte_perm(rows[i - 1].words[which / 2], rows[i].words[which / 2], which % 2 ? 0x7632 : 0x5410);
+    else if (i % 2)
+      line.words[i / 2] =
+          __byte_perm(rows[i - 1].words[which / 2], rows[i].words[which / 2], which % 2 ? 0x7632 : 0x5410);
   }
   return line;
 }
 
-template <int N> struct Constant { static constexpr int VALUE = N; };
+template <int N> struct Constant {
+  static constexpr int VALUE = N;
+};
 
-// Calls `body` with `vector` as a Constant. An access width chosen at run time does not multiply the variants to compile.
+// Calls `body` with `vector` as a Constant. An access width chosen at run time does not multiply the variants to
+// compile.
 template <int WIDEST, class Body>
 __device__ __forceinline__ void with_vector(int vector, Body body) {
   if (WIDEST == 1 || vector == WIDEST) body(Constant<WIDEST>{});
