@@ -20,6 +20,9 @@ def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> st
         return f"one channel of the whole batch may have at most {_MOST_INDICES:,} elements"
     if prod(geometry.weight_shape) > _MOST_INDICES:
         return f"the weight may have at most {_MOST_INDICES:,} elements"
+    axes = zip(geometry.size, geometry.padding, geometry.kernel, geometry.dilation, geometry.stride, strict=True)
+    if any(size + 2 * zeros + taps * gap + step > _MOST_INDICES for size, zeros, taps, gap, step in axes):
+        return f"an axis with its padding, dilated kernel and stride may span at most {_MOST_INDICES:,} elements"
     return runtime.obstacle(device)
 
 

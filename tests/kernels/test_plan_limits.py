@@ -114,6 +114,9 @@ def test_random_geometries(architecture):
 @pytest.mark.parametrize(
     "case",
     [
+        Case("dilation", (1, 1, 5, 5), 3, dilation=(2**30 + 5, 1)),
+        Case("stride", (1, 1, 5, 5), 3, stride=2**31),
+        Case("padding", (1, 1, 5, 5), 3, padding=(2**30, 0), stride=2**20),
         Case("input", (2**11, 1, 2**10, 2**10), 3, stride=2),
         Case("output", (1, 1, 5, 5), 3, padding=2**15),
         Case("weight", (1, 2**21, 1, 1), 33),

@@ -171,8 +171,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
   };
   const auto clear_totals = [&](const Patch&) { clear_shared(ZERO_BYTES, shape.total_bytes); };
   const auto foresee = [&](const Patch& patch) {
-    prefetch_channels_last(x, p, p.in, patch.in);
-    prefetch_channels_last(dy, p, p.out, patch.out);
+    prefetch_channels_last<InLayout>(x, p, p.in, patch.in);
+    prefetch_channels_last<OutLayout>(dy, p, p.out, patch.out);
   };
   Bands bands = {};
   int turns = 0;

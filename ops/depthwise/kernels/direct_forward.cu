@@ -28,6 +28,7 @@ extern "C" __global__ void __launch_bounds__(256)
     const TapRange rows(row, shape.dilation.height, shape.kernel.height, shape.source.height);
     const int width = WHOLE_ROW ? TAPS : shape.kernel.width;
 
+    EarlierRows earlier;
     Real sums[RUN * LANES];
 #pragma unroll
     for (int i = 0; i < RUN * LANES; i++) sums[i] = bias ? widen(bias[share.channel + i % LANES]) : 0;
@@ -53,8 +54,10 @@ extern "C" __global__ void __launch_bounds__(256)
             }
           }
         }
+        earlier.take(sums);
       }
     }
+    earlier.add_to(sums);
     store_run(y, sums, shape, run, share.channel);
   }
 }

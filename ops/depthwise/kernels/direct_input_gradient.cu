@@ -58,6 +58,7 @@ extern "C" __global__ void __launch_bounds__(256)
                        shape.source.height);
     const Meeting frames(run.frame + shape.padding.frames, shape.frame_stride, shape.dilation.frames,
                          shape.kernel.frames, shape.source.frames);
+    EarlierRows earlier;
     Real sums[RUN * LANES] = {};
 #pragma unroll 1
     for (int m = 0; m < multiplier; m++) {
@@ -86,10 +87,12 @@ extern "C" __global__ void __launch_bounds__(256)
               }
             }
           }
+          earlier.take(sums);
         }
         if (!VOLUME) break;
       }
     }
+    earlier.add_to(sums);
     store_run(dx, sums, shape, run, share.channel);
   }
 }

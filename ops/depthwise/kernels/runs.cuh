@@ -9,6 +9,7 @@
 //   VOLUME            whether the convolution is 3-D
 //   STRIDE, DILATION  along a row
 //   WHOLE_ROW         whether TAPS is the kernel's width
+//   LONG_SUM          whether a run's sums have so many terms that each kernel row is added up on its own
 //   VECTOR            elements per load: channels if they are last, or else columns
 //   SKIP              how many columns a window starts past a multiple of VECTOR, in a contiguous tensor
 #pragma once
@@ -156,6 +157,21 @@ struct TapRange {
       if (start < 0) first = (dilation - 1 - start) / dilation;
       end = min(taps, (size - start + dilation - 1) / dilation);
     }
+  }
+};
+
+// Rounding errors pile up in one long sum of like terms, as when a box filter meets a flat image.
+struct EarlierRows {
+  Real totals[RUN * LANES] = {};
+
+  __device__ __forceinline__ void take(Real (&sums)[RUN * LANES]) {
+#pragma unroll
+    for (int i = 0; i < (LONG_SUM ? RUN * LANES : 0); i++) totals[i] += sums[i], sums[i] = 0;
+  }
+
+  __device__ __forceinline__ void add_to(Real (&sums)[RUN * LANES]) const {
+#pragma unroll
+    for (int i = 0; i < (LONG_SUM ? RUN * LANES : 0); i++) sums[i] += totals[i];
   }
 };
 

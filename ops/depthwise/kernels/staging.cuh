@@ -205,19 +205,23 @@ __device__ __forceinline__ void unstage(Element* tensor, const char* planes, con
   });
 }
 
-// All channels of a patch's rows lie together when channels are last, so the blocks that will read them prefetch a
-// piece each.
+// When channels are last, all channels of a patch lie together: in one piece per frame, or per row if it has a halo.
+// The blocks that will read a piece each prefetch a part of it.
+template <class L>
 __device__ __forceinline__ void prefetch_channels_last(const Element* tensor, const Patching& p, const Side& side,
                                                        const Origin& origin) {
-  int image = threadIdx.x;
-  const int frame = VOLUME ? origin.frame + side.frames.split(image) : 0;
+  const int images = min(p.images.value, p.batch - origin.image), column = max(0, origin.column);
   const int rows = min(side.strips.value * ROWS, side.size.height - origin.row);
-  if (image >= min(p.images.value, p.batch - origin.image) || frame >= side.size.frames || rows <= 0) return;
-  const i64 row = (i64(origin.image + image) * side.size.frames + frame) * side.size.height + origin.row;
-  const i64 pixels = rows * side.size.width, start = row * side.size.width * p.channels + pixels * origin.channel;
-  const i64 first = start / WIDEST_VECTOR * WIDEST_VECTOR,
-            end = (start + pixels * origin.channels) / WIDEST_VECTOR * WIDEST_VECTOR;
-  if (end > first) prefetch(tensor + first, (end - first) * sizeof(Element));
+  const i64 pixels = HALO ? min(side.size.width, origin.column + L::COLUMNS) - column : rows * side.size.width;
+  int image = HALO ? threadIdx.x / ROWS : threadIdx.x;
+  const int row = HALO ? side.strips.split(image) * ROWS + threadIdx.x % ROWS : 0;
+  const int frame = VOLUME ? origin.frame + side.frames.split(image) : 0;
+  if (image >= images || frame >= side.size.frames || row >= rows) return;
+  const i64 line = (i64(origin.image + image) * side.size.frames + frame) * side.size.height + origin.row + row;
+  const i64 start = (line * side.size.width + column) * p.channels + pixels * origin.channel;
+  const i64 first = start / WIDEST_VECTOR * WIDEST_VECTOR;
+  const i64 end = (start + pixels * origin.channels) / WIDEST_VECTOR * WIDEST_VECTOR;
+  if (pixels > 0 && end > first) prefetch(tensor + first, (end - first) * sizeof(Element));
 }
 
 // Takes a block through its patches:

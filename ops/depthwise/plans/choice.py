@@ -15,7 +15,7 @@ from .cores import forward_core, weight_gradient_core
 from .tilings import best_patches
 
 _MOST_PADDING = 4096  # keeps offsets into shared memory within 32 bits
-_LONGEST_FP32_SUM = 400  # in MMAs, each of which truncates about 1.5e-8 of it
+_LONGEST_FP32_SUM = 250  # in MMAs, each of which truncates about 1.5e-8 of it
 
 _remembered = lru_cache(maxsize=4096)
 

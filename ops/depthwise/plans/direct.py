@@ -10,6 +10,7 @@ from ..geometry import Geometry, Sizes
 from .variants import MOST_SHARES, sum_type, variant
 
 _LONGEST_STEP = 4  # strides and dilations beyond this gain nothing from a window
+_LONG_SUM = 500  # terms
 _LINE_BYTES = 128  # of neighbouring channels per block
 _BUSY_THREADS = 512  # per multiprocessor
 
@@ -183,6 +184,7 @@ class _Runs:
             stride=geometry.stride[2],
             dilation=geometry.dilation[2],
             whole_row=self.taps == geometry.kernel[2],
+            long_sum=self.dtype == torch.float32 and prod(geometry.kernel) * geometry.multiplier > _LONG_SUM,
             vector=self.vector,
             skip=0 if geometry.channels_last else skip % self.vector,
             **settings,
