@@ -82,6 +82,9 @@ def is_unwatched(tensor: Any) -> bool:
         (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter)
         and torch._C._has_storage(tensor)
         and not torch._C._len_torch_dispatch_stack()
+        # Only the dispatcher gives these their values. Autograd passes such zeros, with no memory, back from `sgn`.
+        and not tensor._is_zerotensor()
+        and not tensor.is_neg()
     )
 
 

@@ -243,3 +243,16 @@ def test_over_2_to_the_31_elements(case, channels_last):
     assert_exact(results._replace(output=output, grad_input=grad_input), ends.exact(small), torch.bfloat16)
     del large, results
     torch.cuda.empty_cache()
+
+
+def test_upstream_gradient_of_zeros_without_memory():
+    input, weight = (tensor.requires_grad_() for tensor in LARGE.tensors(torch.float32)[:2])
+    ops.depthwise_conv2d(input, weight, padding=6, backend="custom").sgn().sum().backward()
+    assert not input.grad.any() and not weight.grad.any()
+
+
+@pytest.mark.parametrize("operand", ["input", "weight", "bias", "grad_output"])
+def test_lazily_negated_operand(operand):
+    tensors = LARGE.tensors(torch.float32)
+    tensors = tensors._replace(**{operand: torch._neg_view(getattr(tensors, operand))})
+    assert_exact(run(LARGE, tensors, "custom"), LARGE.exact(tensors), torch.float32)
