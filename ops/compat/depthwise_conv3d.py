@@ -35,5 +35,6 @@ def depthwise_conv3d(
     groups: int = 1,
 ) -> Tensor:
     """`groups` must equal the number of input channels."""
-    module.check_channels(input, 3, groups)
+    if (channels := module.other_channels(input, 3, groups)) is not None:
+        raise ValueError(f"groups must equal input's {channels} channels in a depthwise convolution, got {groups}")
     return functional.depthwise_conv3d(input, weight, bias, stride, padding, dilation)

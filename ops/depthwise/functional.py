@@ -75,13 +75,13 @@ def _depthwise_conv(
         and (bias is None or eager.is_unwatched(bias))
         and not input.is_meta
         and not torch._C._is_tracing()
-        and not _is_transformed()
+        and not is_transformed()
     ):
         return eager.depthwise_conv(input, weight, bias, stride, padding, dilation, backend)
     return _traceable(input, weight, bias, stride, padding, dilation, backend)
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is active. Registered operators cannot serve those."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
@@ -100,7 +100,7 @@ def _traceable(
         # This tracer turns sizes into tensors, and what it saves should load without us.
         return _by_definition(input, weight, bias, options, backend, "torch.jit.trace")
     arguments.check_shapes(input.shape, weight.shape, None if bias is None else bias.shape)
-    if _is_transformed():
+    if is_transformed():
         return _by_definition(input, weight, bias, options, backend, "torch.func or forward-mode differentiation")
     # An exported graph holds only PyTorch's operators unless ours were asked for. So does a compiled one under
     # `torch`, unless it has to report that it ran.

@@ -1,12 +1,14 @@
 """Depthwise convolution as layers. They add no state to PyTorch's, so either can take the other's place."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .functional import depthwise_conv2d, depthwise_conv3d
+from . import layout
+from .functional import depthwise_conv2d, depthwise_conv3d, is_transformed
 
 
 def checked_groups(groups: int | None, in_channels: int, out_channels: int) -> int:
@@ -19,15 +21,26 @@ def checked_groups(groups: int | None, in_channels: int, out_channels: int) -> i
     return in_channels
 
 
-def check_channels(input: Tensor, axes: int, groups: int) -> None:
-    """The functions would take an input with half the channels for a channel multiplier of 2."""
+def other_channels(input: Tensor, axes: int, groups: int) -> int | None:
+    """The channels of `input` unless they equal `groups`. The functions would take half for a multiplier of 2."""
     if not isinstance(input, Tensor) or input.dim() - axes not in (1, 2):
-        return
+        return None
     channels = input.shape[-axes - 1]  # a tensor under torch.jit.trace
-    if not isinstance(channels, Tensor) and channels != groups:
-        raise ValueError(
-            f"input must have {groups} channels, one for each of the groups, got shape {tuple(input.shape)}"
-        )
+    return None if isinstance(channels, Tensor) or channels == groups else channels
+
+
+def _convolve(layer: Any, function: Callable, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    axes = len(layer.stride)
+    if other_channels(input, axes, layer.groups) is not None:
+        raise ValueError(f"input must have {layer.groups} channels like the layer, got shape {tuple(input.shape)}")
+    if layer.padding_mode == "zeros":
+        return function(input, weight, bias, layer.stride, layer.padding, layer.dilation)
+    padded = F.pad(input, layer._reversed_padding_repeated_twice, mode=layer.padding_mode)
+    # Several of PyTorch's paddings lose the memory format.
+    known = isinstance(input, Tensor) and input.dim() == axes + 2 and not torch.jit.is_tracing()
+    if known and not is_transformed() and layout.is_channels_last(input.shape, input.stride()):
+        padded = padded.contiguous(memory_format=layout.memory_format(axes + 2, channels_last=True))
+    return function(padded, weight, bias, layer.stride, 0, layer.dilation)
 
 
 class DepthwiseConv2d(nn.Conv2d):
@@ -53,16 +66,12 @@ class DepthwiseConv2d(nn.Conv2d):
         )
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        padded = self.padding_mode != "zeros"
-        if padded:
-            input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
-        if torch.jit.is_scripting():  # TorchScript compiles only this branch
-            if padded:
-                return F.conv2d(input, weight, bias, self.stride, 0, self.dilation, self.groups)
+        if not torch.jit.is_scripting():  # TorchScript compiles only what follows this branch
+            return _convolve(self, depthwise_conv2d, input, weight, bias)
+        if self.padding_mode == "zeros":
             return F.conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-        else:
-            check_channels(input, 2, self.groups)
-            return depthwise_conv2d(input, weight, bias, self.stride, 0 if padded else self.padding, self.dilation)
+        input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+        return F.conv2d(input, weight, bias, self.stride, 0, self.dilation, self.groups)
 
 
 class DepthwiseConv3d(nn.Conv3d):
@@ -88,13 +97,9 @@ class DepthwiseConv3d(nn.Conv3d):
         )
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        padded = self.padding_mode != "zeros"
-        if padded:
-            input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
-        if torch.jit.is_scripting():  # TorchScript compiles only this branch
-            if padded:
-                return F.conv3d(input, weight, bias, self.stride, 0, self.dilation, self.groups)
+        if not torch.jit.is_scripting():  # TorchScript compiles only what follows this branch
+            return _convolve(self, depthwise_conv3d, input, weight, bias)
+        if self.padding_mode == "zeros":
             return F.conv3d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-        else:
-            check_channels(input, 3, self.groups)
-            return depthwise_conv3d(input, weight, bias, self.stride, 0 if padded else self.padding, self.dilation)
+        input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+        return F.conv3d(input, weight, bias, self.stride, 0, self.dilation, self.groups)

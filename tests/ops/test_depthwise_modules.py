@@ -61,6 +61,20 @@ def test_layer_equals_pytorchs_from_the_same_seed(axes, settings, batched):
     assert_same_on_our_kernels(*layers, image(axes=axes) if batched else image(axes=axes)[0])
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize(
+    ("kind", "layout"), [(ops.DepthwiseConv2d, torch.channels_last), (ops.DepthwiseConv3d, torch.channels_last_3d)]
+)
+def test_padding_modes_keep_channels_last(kind, layout, mode):
+    layer = kind(4, 4, 3, padding=1, padding_mode=mode, dtype=torch.float64)
+    input = image(axes=len(layer.stride)).contiguous(memory_format=layout)
+    output = layer(input)
+    assert output.is_contiguous(memory_format=layout)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for other in (layer(input.contiguous()), compiled(input), torch.vmap(layer)(input[None])[0]):
+        torch.testing.assert_close(other, output)
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
     "build",
@@ -204,5 +218,5 @@ def test_compat_conv3d():
     torch.testing.assert_close(
         compat.depthwise_conv3d(clips, ours.weight, ours.bias, (1, 2, 2), 1, 1, 4), theirs(clips)
     )
-    with pytest.raises(ValueError, match="groups"):
+    with pytest.raises(ValueError, match="groups must equal input's 4 channels"):
         compat.depthwise_conv3d(clips, ours.weight)
