@@ -17,11 +17,20 @@ class Classification(Task):
         super().__init__(model, description, config)
         self.counts = MulticlassStatScores(len(description.class_names), average="micro")
 
+    def _logits(self, images: Tensor) -> Tensor:
+        try:
+            return self.model(images)
+        except AssertionError as error:  # how timm's models of one fixed size refuse another
+            raise ValueError(
+                f"{self.description.model_name} refuses images of data.image_size={images.shape[-1]} "
+                f"(null takes the model's own size): {error}"
+            ) from error
+
     def compute_loss(self, batch: Batch) -> Tensor:
         assert self.config is not None
         images, labels = batch
         try:
-            logits = self.model(images)
+            logits = self._logits(images)
         except ValueError as error:
             if len(images) == 1:  # BatchNorm on a 1x1 map
                 raise ValueError(f"data.batch_size=1 is too small for this model and image size: {error}") from error
@@ -30,7 +39,7 @@ class Classification(Task):
 
     def validation_step(self, batch: Batch) -> None:
         images, labels = batch
-        logits = self.model(images)
+        logits = self._logits(images)
         # An epoch's last update can ruin the weights without any training loss showing it.
         if not logits.isfinite().all():
             raise FloatingPointError("the model's outputs on the validation data hold NaN or Inf: it has diverged")

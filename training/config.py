@@ -19,6 +19,11 @@ class ModelConfig:
     checkpoint: str | None
     arguments: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        for key, reason in (("num_classes", "the data decides it"), ("features_only", "training needs the logits")):
+            if key in self.arguments:
+                raise ValueError(f"model.arguments.{key} cannot be set: {reason}")
+
 
 @dataclass
 class DataConfig:

@@ -15,7 +15,7 @@ from .data.preprocessing import resolve_preprocessing
 from .overrides import compose, split_overrides, to_yaml
 from .run_folder import RunFolder
 from .run_log import run_log
-from .trainer import build_trainer
+from .trainer import build_trainer, check_trainer
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,10 @@ def evaluate(arguments: Sequence[str]) -> dict[str, Any]:
     config = compose("eval", EvalConfig, _recorded_data(checkpoint, overrides.get("data")) | overrides)
 
     with run_log() as log_to, use_backend(config.backend), record_backends() as backends:
+        # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
         splits = read_splits(config.data)
+        _check_task(checkpoint, splits, config.data)
+        check_trainer(config.trainer)
         folder = RunFolder.claim(config.output_dir) if config.output_dir else None
         if folder:
             folder.write_config(to_yaml(config))
@@ -43,13 +46,6 @@ def evaluate(arguments: Sequence[str]) -> dict[str, Any]:
 def score(checkpoint: Checkpoint, splits: Splits, data: DataConfig, settings: TrainerConfig) -> dict[str, Any]:
     """Rebuild the model from the checkpoint alone and run it over the validation split."""
     description = checkpoint.require_description()
-    if description.task != Classification.name:
-        raise ValueError(f"checkpoint {checkpoint.path} is for the unknown task {description.task!r}")
-    if description.class_names != splits.class_names:
-        raise ValueError(
-            f"checkpoint {checkpoint.path} has the classes {description.class_names}, "
-            f"but data={data.name} has {splits.class_names}"
-        )
     model = load_model(checkpoint)
     preprocessing = resolve_preprocessing(model, data, in_chans=None)
     task = Classification(model, description)
@@ -70,6 +66,17 @@ def report(metrics: dict[str, Any], folder: RunFolder | None) -> None:
     if folder:
         folder.write_metrics(metrics)
         logger.info("wrote %s", folder.metrics)
+
+
+def _check_task(checkpoint: Checkpoint, splits: Splits, data: DataConfig) -> None:
+    description = checkpoint.require_description()
+    if description.task != Classification.name:
+        raise ValueError(f"checkpoint {checkpoint.path} is for the unknown task {description.task!r}")
+    if description.class_names != splits.class_names:
+        raise ValueError(
+            f"checkpoint {checkpoint.path} has the classes {description.class_names}, "
+            f"but data={data.name} has {splits.class_names}"
+        )
 
 
 def _recorded_data(checkpoint: Checkpoint, chosen: str | None) -> dict[str, str]:

@@ -28,6 +28,8 @@ def split_overrides(arguments: Sequence[str]) -> dict[str, str]:
         key, separator, value = argument.partition("=")
         if not key or not separator:
             raise ValueError(f"arguments have the form key=value, got {argument!r}")
+        if key.lstrip("+").startswith(("hydra.", "hydra/")):  # Hydra would accept it, to no effect
+            raise ValueError(f"{key} has no effect, since Hydra only composes the config; output_dir names the folder")
         overrides[key] = value
     return overrides
 

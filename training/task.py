@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from lightning import LightningModule
-from timm.optim import create_optimizer_v2
+from timm.optim import create_optimizer_v2, get_optimizer_class, get_optimizer_info, list_optimizers
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
@@ -14,6 +14,18 @@ from ..models.checkpoint import DESCRIPTION_KEY
 from .config import TrainConfig
 
 Batch = tuple[Tensor, Tensor]
+
+
+def check_optimizer(name: str) -> None:
+    """Raise now if timm's optimizer of this name is not going to train."""
+    if name not in (names := list_optimizers()):
+        raise ValueError(f"unknown optimizer.name {name!r}; timm has {', '.join(map(str, names))}")
+    if get_optimizer_info(name).second_order:
+        raise ValueError(f"cannot use optimizer.name={name}: it needs second derivatives of the loss")
+    try:
+        get_optimizer_class(name)
+    except (AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use optimizer.name={name}: {error}") from error
 
 
 class Task(LightningModule):

@@ -8,7 +8,6 @@ from typing import Any
 from lightning import Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
-from timm.optim import list_optimizers
 
 from ..models import Description, create_model, read_checkpoint
 from ..ops import record_backends, use_backend
@@ -23,7 +22,7 @@ from .resuming import checkpoint_to_resume
 from .run_folder import RunFolder
 from .run_log import run_log
 from .seeding import SeedEachEpoch
-from .task import Task
+from .task import Task, check_optimizer
 from .trainer import build_trainer, check_trainer
 
 logger = logging.getLogger(__name__)
@@ -36,6 +35,7 @@ def train(arguments: Sequence[str]) -> dict[str, Any]:
     with run_log() as log_to, use_backend(config.backend), record_backends() as backends:
         # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
         resume_from = checkpoint_to_resume(config)
+        check_optimizer(config.optimizer.name)
         splits = read_splits(config.data)
         seed_everything(config.seed, verbose=False)
         task = _build_task(config, splits.class_names, resume_from or config.model.checkpoint)
@@ -76,17 +76,13 @@ def train(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _build_task(config: TrainConfig, class_names: list[str], weights: str | Path | None) -> Task:
-    if config.optimizer.name not in (optimizers := list_optimizers()):
-        raise ValueError(
-            f"unknown optimizer.name {config.optimizer.name!r}; timm has {', '.join(map(str, optimizers))}"
-        )
     name = config.model.name
     checkpoint = read_checkpoint(weights) if weights else None
     inherited = checkpoint.arguments_for(name) if checkpoint else {}
     arguments = inherited | config.model.arguments | {"num_classes": len(class_names)}
     try:
         model = create_model(name, config.model.pretrained, checkpoint, **arguments)
-    except TypeError as error:
+    except (AssertionError, TypeError) as error:  # timm checks many arguments with `assert`
         raise ValueError(f"model.arguments {config.model.arguments} do not suit {name}: {error}") from error
     description = Description(
         task=Classification.name,

@@ -1,4 +1,4 @@
-name: adamw  # any name that timm.optim knows
+name: adamw  # any first-order optimizer of timm.optim
 lr: 4.0e-3
 weight_decay: 0.05
 warmup_fraction: 0.25  # the share of the run over which the rate rises; it then falls along a cosine

@@ -150,6 +150,11 @@ def test_a_batch_size_that_batchnorm_cannot_take_is_named(quick, refusal):
     assert "data.batch_size=1" in refusal("train", *quick, "data.batch_size=1")
 
 
+def test_an_image_size_that_the_model_cannot_take_is_named(refusal):
+    settings = ["model.name=vit_tiny_patch16_224", "+model.arguments.depth=1", "trainer.max_steps=1", *QUIET]
+    assert "data.image_size=56" in refusal("train", *settings)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(quick, after_step, refusal, workers):
     settings = [*quick, "trainer.max_epochs=3", "+model.arguments.drop_path_rate=0.3", f"data.num_workers={workers}"]
@@ -239,4 +244,6 @@ def test_eval_takes_other_data_and_writes_nothing_unasked(quick, write_data, tmp
     content = torch.load("run/checkpoints/best.ckpt", weights_only=True)
     content["widekernel"]["class_names"].reverse()
     torch.save(content, "reversed.ckpt")
-    assert "has the classes" in refusal("eval", "checkpoint=reversed.ckpt")
+    assert "has the classes" in refusal("eval", "checkpoint=reversed.ckpt", "output_dir=scored")
+    assert "abacus" in refusal("eval", *settings, "trainer.accelerator=abacus", "output_dir=scored")
+    assert not Path("scored").exists()
