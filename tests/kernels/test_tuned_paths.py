@@ -27,6 +27,7 @@ BANDED_PATHS = {
         if count * size <= 16
     ),
 }
+CHANNELS_LAST_PATHS = {"staged in place", "too large to stage in place"}
 CONTIGUOUS_PATHS = {"many turns of one task"}
 
 
@@ -68,7 +69,7 @@ def test_special_values_stay_in_their_planes(trial, emulated):
 @each_layout
 @each_pass
 def test_the_picked_tilings_take_every_path(name, channels_last):
-    wanted = BANDED_PATHS | (set() if channels_last else CONTIGUOUS_PATHS)
+    wanted = BANDED_PATHS | (CHANNELS_LAST_PATHS if channels_last else CONTIGUOUS_PATHS)
     if name == "weight_gradient":
         wanted.add("slices")
     elif channels_last:

@@ -35,7 +35,12 @@ def _paths(patches):
     geometry, core, tiling = patches.geometry, patches.core, patches.tiling
     frame_patches, row_patches, column_patches = patches.per_axis
     several_turns = patches.count > tiling.shares
+    pixel_pairs = patches.in_units * core.rows * 4 * core.in_tiles * tiling.channels // 8
+    whole_vectors = geometry.channels_last and patches.vector(geometry.size) == 8
     taken = {
+        # A thread holds four or six pairs.
+        "staged in place": whole_vectors and pixel_pairs <= 4 * 32 * tiling.warps and several_turns,
+        "too large to stage in place": whole_vectors and pixel_pairs > 6 * 32 * tiling.warps,
         "one turn": not several_turns,
         "several turns": several_turns and not tiling.lookahead,
         "several turns with lookahead": several_turns and tiling.lookahead,

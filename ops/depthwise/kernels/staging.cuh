@@ -134,26 +134,68 @@ struct PixelPair {
   }
 };
 
+constexpr int PAIRS_IN_FLIGHT = MAX_THREADS <= 384 ? 6 : 4;  // per thread, as the registers allow
+
+// A load holds a whole line of the little L1 cache that shared memory leaves, and an asynchronous copy holds none.
+// So a patch that fits the block's registers first lands in the planes' space as it is, and is transposed from there.
+template <class L>
+__device__ __forceinline__ void stage_in_place(char* planes, const Element* tensor, const Patching& p, const Side& side,
+                                               const Origin& origin) {
+  using Pair = PixelPair<L, WIDEST_VECTOR, 1>;
+  using Pixel = Bits<Element, WIDEST_VECTOR>;
+  const int count = Pair::count(p, side);
+  Pixel pixels[PAIRS_IN_FLIGHT][2] = {};
+  int cells[PAIRS_IN_FLIGHT] = {};
+#pragma unroll
+  for (int i = 0; i < PAIRS_IN_FLIGHT; i++) {
+    const int index = i * blockDim.x + threadIdx.x;
+    if (index >= count) break;
+    const Pair pair(p, side, origin, index);
+    cells[i] = pair.cell;
+#pragma unroll
+    for (int k = 0; k < 2; k++) {
+      const Element* source = pair.inside[k] ? tensor + pair.at + k * p.channels : tensor;
+      start_copy<16>(planes + 16 * (k * count + index), source, pair.inside[k]);
+    }
+  }
+  commit_copies();
+  await_copies();
+#pragma unroll
+  for (int i = 0; i < 2 * PAIRS_IN_FLIGHT; i++) {
+    const int index = i / 2 * blockDim.x + threadIdx.x;
+    if (index < count) pixels[i / 2][i % 2] = load<Pixel>(planes + 16 * (i % 2 * count + index));
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < PAIRS_IN_FLIGHT; i++) {
+    if (i * blockDim.x + threadIdx.x >= count) break;
+#pragma unroll
+    for (int c = 0; c < WIDEST_VECTOR; c++) store(planes + cells[i] + c * side.plane_bytes, gather(pixels[i], c));
+  }
+}
+
 template <class L, int VECTOR>
 __device__ __forceinline__ void stage_channels_last(char* planes, const Element* tensor, const Patching& p,
                                                     const Side& side, const Origin& origin) {
   using Pair = PixelPair<L, VECTOR, PARTS>;
   using Pixel = Bits<Element, VECTOR>;
-  constexpr int IN_FLIGHT = MAX_THREADS <= 384 ? 6 : 4;  // as the registers allow
   const int count = Pair::count(p, side);
+  if constexpr (VECTOR == WIDEST_VECTOR && PARTS == 1) {
+    if (count <= PAIRS_IN_FLIGHT * blockDim.x) return stage_in_place<L>(planes, tensor, p, side, origin);
+  }
 #pragma unroll 1
-  for (int first = threadIdx.x; first < count; first += IN_FLIGHT * blockDim.x) {
-    Pixel pixels[IN_FLIGHT][2] = {};
-    int cells[IN_FLIGHT];
+  for (int first = threadIdx.x; first < count; first += PAIRS_IN_FLIGHT * blockDim.x) {
+    Pixel pixels[PAIRS_IN_FLIGHT][2] = {};
+    int cells[PAIRS_IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) {
+    for (int i = 0; i < PAIRS_IN_FLIGHT; i++) {
       const Pair pair(p, side, origin, first + i * blockDim.x);
       cells[i] = pair.cell;
       if (pair.inside[0]) pixels[i][0] = load<Pixel>(tensor + pair.at);
       if (pair.inside[1]) pixels[i][1] = load<Pixel>(tensor + pair.at + p.channels);
     }
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) {
+    for (int i = 0; i < PAIRS_IN_FLIGHT; i++) {
       if (first + i * blockDim.x >= count) break;
 #pragma unroll
       for (int c = 0; c < VECTOR; c++) {
