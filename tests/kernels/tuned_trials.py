@@ -16,6 +16,7 @@ BANDED = [
         (Case("many-channels", (19, 37, 7, 8), 13), bfloat16, CONTIGUOUS, ONE),
         (Case("many-channels", (5, 40, 7, 7), 13), float16, CHANNELS_LAST, TWO),
         (Case("many-images", (301, 2, 12, 6), (6, 7), padding="same"), float16, CONTIGUOUS, ONE),
+        (Case("many-images", (37, 24, 7, 7), 13), float16, CHANNELS_LAST, ONE),
         (Case("31x31", (5, 3, 37, 28), 31, bias=False), bfloat16, CONTIGUOUS, TWO),
         (Case("wide", (3, 5, 21, 99), (4, 19), padding=(3, 11)), float16, CONTIGUOUS, TWO),
         (Case("wide", (3, 6, 21, 75), (6, 9), padding=(0, 13)), bfloat16, CHANNELS_LAST, TWO),
