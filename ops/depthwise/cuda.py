@@ -29,10 +29,11 @@ def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> st
 def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the kernels beat PyTorch's. On tiny inputs only the launch counts, and its kernels start sooner.
 
-    In fp32 PyTorch may use TF32, which would break the promised accuracy.
+    They keep the promised accuracy only in bf16: cuDNN may use TF32, and its fp16 weight gradient can miss the bound.
     """
-    tiny = prod(geometry.input_shape) <= 2**14 and len(geometry.kernel) == 2 and max(geometry.kernel) <= 7
-    return not (tiny and dtype.itemsize == 2)
+    pixels = geometry.batch * prod(geometry.size)
+    tiny = pixels <= 128 and geometry.channels <= 128 and len(geometry.kernel) == 2 and max(geometry.kernel) <= 7
+    return not (tiny and dtype == torch.bfloat16)
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, gpu: Gpu | None = None) -> Tensor:

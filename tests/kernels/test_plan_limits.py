@@ -127,6 +127,15 @@ def test_what_32_bits_cannot_count_is_refused(case):
     assert "at most" in obstacle(case.geometry(), torch.float16)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_auto_leaves_only_tiny_bf16_inputs_to_pytorch(dtype):
+    def preferred(shape, kernel):
+        return cuda.preferred(Case("any", shape, kernel).geometry(), dtype, torch.device("cuda", 0))
+
+    assert preferred((2, 64, 7, 7), 3) == (dtype != torch.bfloat16)
+    assert preferred((2, 64, 7, 7), 13) and preferred((32, 64, 7, 7), 3) and preferred((1, 64, 56, 56), 3)
+
+
 def test_divisor_is_exact():
     """As `Divisor::split` computes it. An error would show first beside a multiple, and among the largest numbers."""
     draw, largest = random.Random(0), 2**31 - 1
