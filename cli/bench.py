@@ -57,6 +57,8 @@ def main(argv: list[str]) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
 
+    if options.output:  # records get shared, and should not name the folders of the machine that made them
+        argv = [word.replace(str(options.output), options.output.name) for word in argv]
     header = {
         "command": shlex.join(["widekernel", "bench", *argv]),
         **describe_environment(device, options.commit),

@@ -43,6 +43,7 @@ def test_operator_record(run, device):
     outcome = run(f"{TINY_SHAPE} --backends custom cudnn torch --commit abc123", device)
     assert outcome.status == 0
     assert outcome.record["commit"] == "abc123"
+    assert "--output" in outcome.record["command"] and "/" not in outcome.record["command"]
     assert outcome.record["versions"]["torch"] == torch.__version__
     assert outcome.record["device"] in outcome.table
     ran = {"custom": "custom", "cudnn": "cudnn" if device == "cuda" else "torch", "torch": "torch"}
