@@ -8,10 +8,11 @@ import torch
 
 from ..ops.depthwise import arguments, dispatch
 from ..ops.runtime import status
+from ..ops.sepconv.dispatch import decide as decide_sepconv
 
 _PACKAGES = ("widekernel", "torch", "torchvision", "timm", "lightning", "hydra-core", "cuda-bindings")
 
-# `auto` decides by shape, so each operator is shown on typical layers: input shape, kernel size.
+# `auto` decides by shape, so depthwise convolution is shown on typical layers: input shape, kernel size.
 _EXAMPLES = (
     ("depthwise_conv2d", (64, 128, 56, 56), (31, 31)),
     ("depthwise_conv2d", (64, 128, 56, 56), (3, 3)),
@@ -52,6 +53,8 @@ def _choices(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
         decision = dispatch.decide("auto", geometry, dtype, device)
         layer = f"{name} {'x'.join(map(str, kernel))} on {'x'.join(map(str, shape))}"
         choices[layer] = f"{decision.backend}: {decision.reason}"
+    decision = decide_sepconv("auto", dtype, device)
+    choices["sepconv"] = f"{decision.backend}: {decision.reason}"
     return choices
 
 

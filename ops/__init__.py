@@ -6,6 +6,7 @@ from .backends import BACKENDS, record_backends, use_backend
 from .depthwise.functional import depthwise_conv2d, depthwise_conv3d
 from .depthwise.module import DepthwiseConv2d, DepthwiseConv3d
 from .runtime.errors import KernelError
+from .sepconv.functional import sepconv
 
 __all__ = [
     "BACKENDS",
@@ -17,5 +18,6 @@ __all__ = [
     "depthwise_conv2d",
     "depthwise_conv3d",
     "record_backends",
+    "sepconv",
     "use_backend",
 ]

@@ -2,5 +2,6 @@
 
 from .depthwise_conv2d_implicit_gemm import DepthWiseConv2dImplicitGEMM
 from .depthwise_conv3d import DepthwiseConv3d, depthwise_conv3d
+from .function_sepconv import FunctionSepconv
 
-__all__ = ["DepthWiseConv2dImplicitGEMM", "DepthwiseConv3d", "depthwise_conv3d"]
+__all__ = ["DepthWiseConv2dImplicitGEMM", "DepthwiseConv3d", "FunctionSepconv", "depthwise_conv3d"]

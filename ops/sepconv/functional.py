@@ -1,0 +1,49 @@
+"""Separable convolution with per-pixel filters, as a function."""
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_variadic
+
+from .. import backends
+from ..depthwise.functional import is_transformed
+from ..depthwise.operator import autocast
+from . import arguments, definition, operator
+
+
+def sepconv(input: Tensor, vertical: Tensor, horizontal: Tensor, *, backend: str | None = None) -> Tensor:
+    """Filters each pixel's window by its own pair of 1-D filters, which all channels share.
+
+        output[n, c, y, x] = sum over i, j of vertical[n, i, y, x] * horizontal[n, j, y, x] * input[n, c, y + i, x + j]
+
+    `vertical` is (N, Kv, H, W), `horizontal` is (N, Kh, H, W), and `input` comes padded: (N, C, H + Kv - 1,
+    W + Kh - 1). The output is (N, C, H, W), in the memory format of `input`. `backend=None` follows `use_backend`.
+    """
+    if not torch.compiler.is_compiling() and has_torch_function_variadic(input, vertical, horizontal):
+        tensors = (input, vertical, horizontal)
+        return handle_torch_function(sepconv, tensors, *tensors, backend=backend)
+    backend = backends.requested(backend)
+    operands = {"input": input, "vertical": vertical, "horizontal": horizontal}
+    arguments.check_ranks(operands)
+    if torch.jit.is_tracing():
+        return _by_definition(operands, backend, "torch.jit.trace")
+    if is_transformed():
+        return _by_definition(operands, backend, "torch.func or forward-mode differentiation")
+    # In PyTorch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
+    if torch.compiler._is_exporting_flag and backend != "custom":
+        return _by_definition(operands, backend, "torch.export")
+    return operator.forward(input, vertical, horizontal, operator.is_channels_last(input), backend)
+
+
+def _by_definition(operands: dict[str, Tensor], backend: str, circumstance: str) -> Tensor:
+    """For graphs that should load without us, and for transforms, which registered operators cannot serve."""
+    if backend == "custom":
+        raise RuntimeError(f"backend 'custom' cannot run under {circumstance}; use 'auto' or 'torch'")
+    device_type = operands["input"].device.type
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        operands = dict(zip(operands, autocast(device_type, *operands.values()), strict=True))
+    arguments.check_alike(operands)
+    if not torch.jit.is_tracing():  # that tracer turns sizes into tensors
+        arguments.result_shape(operands)
+    if not torch.compiler.is_compiling():
+        backends.note_run("torch")
+    return definition.sepconv(**operands)

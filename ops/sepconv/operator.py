@@ -1,0 +1,92 @@
+"""The four passes as `torch.library` operators.
+
+The sum of `grad_output * output` is linear in each of grad_output, input, vertical and horizontal, and each pass is its
+derivative by one of them. The gradients of a pass are therefore the other three passes, so derivatives of any order
+run on the same backend. `channels_last` is the layout of the result.
+"""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from .. import backends
+from ..depthwise import layout
+from ..depthwise.operator import autocast
+from . import arguments, dispatch
+
+_library = torch.library.Library("widekernel", "FRAGMENT")
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return layout.is_channels_last(tensor.shape, tensor.stride())
+
+
+class _Pass:
+    """Registers the operator that returns `result`, one of `arguments.ROLES`, from the other three."""
+
+    def __init__(self, result: str) -> None:
+        self.result = result
+        self.roles = arguments.operand_roles(result)
+        self.name = "forward" if result == "output" else f"{result}_gradient"
+        name = "sepconv" if result == "output" else f"sepconv_{self.name}"
+        operands = ", ".join(f"Tensor {'grad_output' if role == 'output' else role}" for role in self.roles)
+        schema = f"{name}({operands}, bool channels_last, str backend) -> Tensor"
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.operator = getattr(torch.ops.widekernel, name).default
+        _library.impl(self.operator, self.run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.operator, self.allocate, lib=_library)
+        torch.library.register_autograd(self.operator, self.differentiate, setup_context=self.save, lib=_library)
+        register_flop_formula(self.operator.overloadpacket)(self.flops)
+
+    def allocate(self, first: Tensor, second: Tensor, third: Tensor, channels_last: bool, backend: str) -> Tensor:
+        operands = dict(zip(self.roles, (first, second, third), strict=True))
+        arguments.check_ranks(operands)
+        arguments.check_alike(operands)
+        return layout.empty(first, arguments.result_shape(operands), channels_last)
+
+    def run(self, first: Tensor, second: Tensor, third: Tensor, channels_last: bool, backend: str) -> Tensor:
+        backends.hold_for_recomputation()  # for compiled code inside an eager checkpoint
+        result = self.allocate(first, second, third, channels_last, backend)
+        return dispatch.run(self.name, (first, second, third), result, backends.requested(backend))
+
+    def save(self, ctx: Any, inputs: tuple, output: Tensor) -> None:
+        """Each operand is needed only for the gradients of the others."""
+        *operands, _, ctx.backend = inputs
+        ctx.layouts = [is_channels_last(operand) for operand in operands]
+        wanted = sum(operand.requires_grad for operand in operands)
+        ctx.save_for_backward(*(operand if wanted > operand.requires_grad else None for operand in operands))
+
+    def differentiate(self, ctx: Any, grad: Tensor) -> tuple:
+        known = {self.result: grad, **dict(zip(self.roles, ctx.saved_tensors, strict=True))}
+
+        def gradient(role: str, channels_last: bool) -> Tensor:
+            other = _PASSES[role]
+            return other.operator(*(known[name] for name in other.roles), channels_last, ctx.backend)
+
+        asked = zip(self.roles, ctx.layouts, ctx.needs_input_grad[:3], strict=True)
+        return *(gradient(role, channels_last) if needed else None for role, channels_last, needed in asked), None, None
+
+    def flops(self, *inputs: Any, out_shape: torch.Size, **_: Any) -> int:
+        """A multiply-add per element of each window, and one per tap of the filter that is applied second."""
+        shapes = {self.result: out_shape, **dict(zip(self.roles, inputs[:3], strict=True))}
+        rows, columns = shapes["vertical"][1], shapes["horizontal"][1]
+        return 2 * prod(shapes["output"]) * (rows * columns + (columns if self.result == "horizontal" else rows))
+
+
+def _register_autocast(device_type: str) -> None:
+    """`torch.library.register_autocast` fixes one dtype, where a convolution follows the region's."""
+
+    def cast_and_run(*operands: Any) -> Tensor:
+        with torch._C._DisableAutocast():
+            return forward(*autocast(device_type, *operands))
+
+    _library.impl(forward, cast_and_run, f"Autocast{device_type.upper()}")
+
+
+_PASSES = {role: _Pass(role) for role in arguments.ROLES}
+forward = _PASSES["output"].operator
+for _device_type in ("cpu", "cuda", "mps", "xpu"):
+    _register_autocast(_device_type)
