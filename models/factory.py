@@ -10,6 +10,7 @@ from torch import nn
 
 from ..ops import accelerate
 from .checkpoint import Checkpoint, read_checkpoint
+from .interpolators import INTERPOLATORS, create_interpolator
 from .loading import layer_names, load_weights
 
 _FEATURE_ARGUMENTS = ("features_only", "out_indices", "feature_cls")
@@ -21,18 +22,21 @@ def create_model(
     """Build one of our models or any of timm's, with its depthwise layers on our operators.
 
     Args:
-        name: A timm name, with or without a weight tag.
+        name: A timm name or a frame interpolator's, with or without a weight tag.
         pretrained: Fetch the authors' weights, or say how to where they have no direct address.
         checkpoint: An official file, a timm file or one of ours. It takes the place of `pretrained`.
         **kwargs: For `timm.create_model`. The class count defaults to the checkpoint's; so do all constructor
             arguments if the checkpoint is ours. Another `num_classes` or `in_chans` is adapted and logged.
+            An interpolator takes its constructor's arguments, `device` and `dtype`.
     """
     _check_name(name)
+    if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+        checkpoint = read_checkpoint(checkpoint)
+    if get_arch_name(name) in INTERPOLATORS:
+        return create_interpolator(name, pretrained, checkpoint, **kwargs)
     if checkpoint is None:
         return accelerate(timm.create_model(name, pretrained, **kwargs))
 
-    if not isinstance(checkpoint, Checkpoint):
-        checkpoint = read_checkpoint(checkpoint)
     kwargs = {
         "num_classes": _count_classes(name, checkpoint),
         **checkpoint.arguments_for(name),
@@ -66,8 +70,8 @@ def load_model(checkpoint: str | os.PathLike[str] | Checkpoint) -> nn.Module:
 def _check_name(name: str) -> None:
     if ":" in name:  # hf-hub: or local-dir:, which timm resolves
         return
-    if not timm.is_model(name):
-        close = difflib.get_close_matches(get_arch_name(name), timm.list_models())
+    if not timm.is_model(name) and get_arch_name(name) not in INTERPOLATORS:
+        close = difflib.get_close_matches(get_arch_name(name), [*timm.list_models(), *INTERPOLATORS])
         raise ValueError(f"unknown model {name!r}" + (f"; did you mean {', '.join(close)}?" if close else ""))
 
 

@@ -1,0 +1,90 @@
+"""Builds the frame interpolators by name. They take two frames and give no logits, so timm does not list them."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import sepconv, sepconv_plus
+from .checkpoint import Checkpoint
+from .download import load_from_url
+from .loading import load_weights
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Interpolator:
+    network: Callable[..., nn.Module]
+    urls: Mapping[str, str]  # of the weights, by tag; the first is the default
+    license: str
+    origin_url: str
+    rename_key: Callable[[str], str] = str
+
+
+INTERPOLATORS = {
+    "sepconv": Interpolator(
+        sepconv.SepConv,
+        urls={
+            "l1": "http://content.sniklaus.com/sepconv/network-l1.pytorch",
+            "lf": "http://content.sniklaus.com/sepconv/network-lf.pytorch",
+        },
+        license="academic use only",
+        origin_url="https://github.com/sniklaus/sepconv-slomo",
+        rename_key=sepconv.rename_key,
+    ),
+    "sepconv_plus": Interpolator(
+        sepconv_plus.SepConvPlus,
+        urls={"paper": "http://content.sniklaus.com/resepconv/network-paper.pytorch"},
+        license="Adobe Research License, non-commercial research only",
+        origin_url="https://github.com/sniklaus/revisiting-sepconv",
+    ),
+}
+
+
+def create_interpolator(
+    name: str,
+    pretrained: bool,
+    checkpoint: Checkpoint | None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    **kwargs: Any,
+) -> nn.Module:
+    architecture, _, tag = name.partition(".")
+    entry = INTERPOLATORS[architecture]
+    tag = tag or next(iter(entry.urls))
+    if tag not in entry.urls:
+        raise ValueError(f"unknown weights {tag!r} for {architecture}; it has {', '.join(entry.urls)}")
+    arguments = {
+        **(checkpoint.arguments_for(name) if checkpoint else {}),
+        **{key: value for key, value in kwargs.items() if value is not None},
+    }
+    if unknown := sorted(arguments.keys() - inspect.signature(entry.network).parameters.keys()):
+        raise TypeError(f"{architecture} is a frame interpolator and takes no {', '.join(unknown)}")
+
+    model: Any = entry.network(**arguments).to(device=device, dtype=dtype)
+    model.pretrained_cfg = {
+        "architecture": architecture,
+        "tag": tag,
+        "url": entry.urls[tag],
+        "license": entry.license,
+        "origin_url": entry.origin_url,
+    }
+
+    def load(weights: Checkpoint) -> None:
+        renamed = {entry.rename_key(key): value for key, value in weights.state_dict.items()}
+        load_weights(model, replace(weights, state_dict=renamed))
+
+    if checkpoint:
+        load(checkpoint)
+    elif pretrained:
+        name = f"{architecture}.{tag}"
+        logger.warning(
+            "the weights of %s may not be used commercially. Licence: %s (%s)", name, entry.license, entry.origin_url
+        )
+        load_from_url(entry.urls[tag], name, load)
+    return model
