@@ -1,0 +1,55 @@
+"""What readers yield and the writer takes."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+from torch import Tensor
+
+UNSPECIFIED = 2  # in H.273's numbering of matrices, primaries and transfer curves
+RGB, BT709, BT601 = 0, 1, 6
+LIMITED_RANGE, FULL_RANGE = 1, 2
+
+
+@dataclass(frozen=True)
+class Frame:
+    """RGB in [0, 1], float32 and shaped (3, height, width), shown from `time` for `duration` seconds."""
+
+    pixels: Tensor
+    time: Fraction
+    duration: Fraction
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Frames lie at `start` plus a multiple of `tick`. `rate` is only nominal where they are unevenly spaced."""
+
+    rate: Fraction
+    tick: Fraction
+    start: Fraction
+    end: Fraction
+    frames: int
+
+
+@dataclass(frozen=True)
+class Colour:
+    """How pixels are stored. The tags hold FFmpeg's numbers, and `chroma` is "420", "422", "444" or "rgb"."""
+
+    depth: int = 8
+    chroma: str = "rgb"
+    matrix: int = UNSPECIFIED
+    range: int = 0
+    primaries: int = UNSPECIFIED
+    transfer: int = UNSPECIFIED
+    mastering_display: str | None = None  # this and the next in the notation of x264 and x265
+    light_level: str | None = None
+
+
+@dataclass(frozen=True)
+class Picture:
+    """The stored size of the frames, and how a player shows them."""
+
+    width: int
+    height: int
+    colour: Colour = Colour()
+    pixel_aspect: Fraction = Fraction(1)
+    display_matrix: tuple[int, ...] | None = None  # rotation and mirroring

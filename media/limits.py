@@ -1,0 +1,28 @@
+"""Bounds, well above real use, that turn a slip of the keyboard or a broken header into an error."""
+
+from fractions import Fraction
+from pathlib import Path
+
+MAX_SIDE = 16384
+MAX_PIXELS = 8192 * 8192
+MAX_FACTOR = 128
+MAX_RATE = 1000  # Matroska counts in milliseconds
+
+
+def check_size(path: Path, width: int, height: int) -> None:
+    if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+        raise ValueError(
+            f"{path} is {width}x{height}; the limits are {MAX_SIDE} pixels a side and {MAX_PIXELS:,} pixels a frame"
+        )
+
+
+def positive_fraction(name: str, value: Fraction | float | str) -> Fraction:
+    """Read 2, 2.5 or "60000/1001". A float stands for the simple fraction that it was rounded from."""
+    try:
+        number = Fraction(value)
+    except (TypeError, ValueError, OverflowError, ZeroDivisionError):
+        raise ValueError(f"{name} must be a number or a fraction such as 60000/1001, not {value!r}") from None
+    number = number.limit_denominator(10_000)
+    if number <= 0:
+        raise ValueError(f"{name} must be positive, not {value!r}")
+    return number

@@ -1,0 +1,70 @@
+"""Decides, in exact fractions, which frames the output has and when each is shown."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+
+from .clip import Timing
+from .limits import MAX_FACTOR, MAX_RATE, positive_fraction
+
+Number = Fraction | float | str
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An output frame. `position` runs from 0 at a source frame towards 1 at the next."""
+
+    position: Fraction
+    time: Fraction
+    duration: Fraction
+
+
+class Retiming:
+    """Takes one of `factor`, `fps` and `slow`; with none, it doubles the rate."""
+
+    def __init__(
+        self, source: Timing, *, factor: Number | None = None, fps: Number | None = None, slow: Number | None = None
+    ) -> None:
+        choices = {"factor": factor, "fps": fps, "slow": slow}
+        given = {name: value for name, value in choices.items() if value is not None} or {"factor": 2}
+        if len(given) > 1:
+            raise ValueError(f"give one of factor, fps and slow, not {' and '.join(given)}")
+        [(name, value)] = given.items()
+        number = positive_fraction(name, value)
+        self.source = source
+        self.factor = number / source.rate if name == "fps" else number
+        self.stretch = number if name == "slow" else Fraction(1)
+        if self.factor > MAX_FACTOR:
+            raise ValueError(f"{name}={value} makes more than {MAX_FACTOR} frames for each source frame, the limit")
+        if self.factor < 1 and name != "fps":
+            raise ValueError(f"{name} must be at least 1, not {value}")
+        rate = source.rate * self.factor / self.stretch
+        if rate > MAX_RATE:
+            raise ValueError(f"{name}={value} gives {float(rate):g} frames a second; the limit is {MAX_RATE}")
+        # An even source stays even where frames are lost. In an uneven one, each interval is divided.
+        self._even = name == "fps" or source.tick * source.rate == 1
+        if self._even:
+            tick, frames = 1 / rate, math.ceil((source.end - source.start) * self.stretch * rate)
+        else:
+            tick, frames = source.tick * self.stretch / self.factor.numerator, math.ceil(source.frames * self.factor)
+        self.output = Timing(rate, tick, source.start, self.shown_at(source.end), frames)
+
+    def shown_at(self, time: Fraction) -> Fraction:
+        """The output's time for a moment of the source."""
+        return self.source.start + (time - self.source.start) * self.stretch
+
+    def slots(self, index: int, time: Fraction, duration: Fraction) -> Iterator[Slot]:
+        """The output frames that fall while source frame `index` is shown."""
+        start = self.source.start
+        # The first frame also stands in for any before it that could not be decoded.
+        if self._even:
+            rate, period, elapsed = self.output.rate * self.stretch, self.output.tick, time - start
+            for step in range(math.ceil(elapsed * rate) if index else 0, math.ceil((elapsed + duration) * rate)):
+                yield Slot(max(step / rate - elapsed, Fraction(0)) / duration, start + step * period, period)
+        else:
+            if index == 0 and time > start:
+                yield Slot(Fraction(0), start, (time - start) * self.stretch)
+            for step in range(math.ceil(index * self.factor), math.ceil((index + 1) * self.factor)):
+                position = step / self.factor - index
+                yield Slot(position, self.shown_at(time + position * duration), duration * self.stretch / self.factor)

@@ -1,0 +1,98 @@
+"""Learns a video's timing from its packets, since headers omit the frame count and misstate the rate."""
+
+import re
+from array import array
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from .clip import Timing
+
+
+def open_input(path: Path) -> InputContainer:
+    try:
+        # FFmpeg would take the start of a relative name with a colon for a protocol.
+        return av.open(str(path.absolute()), metadata_errors="replace")
+    except av.FFmpegError as error:
+        if isinstance(error, FileNotFoundError | PermissionError):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise ValueError(f"{path} is not a video, or is truncated or damaged: {error.strerror}") from error
+
+
+def main_video(container: InputContainer, path: Path) -> av.VideoStream:
+    for stream in container.streams.video:
+        if not stream.disposition & av.stream.Disposition.attached_pic:
+            if stream.codec_context is None:
+                raise ValueError(f"{path} is in a video codec that PyAV cannot decode")
+            return stream
+    raise ValueError(f"{path} holds no video")
+
+
+def survey(path: Path) -> Timing:
+    """Read through the file without decoding it. Raises if it is empty, or shorter than it claims."""
+    with open_input(path) as container:
+        stream = main_video(container, path)
+        tick = stream.time_base or Fraction(1, 90000)
+        rate = stream.guessed_rate or stream.average_rate or Fraction(25)
+        promised = min(stream.frames, len(stream.index_entries))
+        stamps = array("q")
+        packets = frames = last_length = 0
+        latest: int | None = None
+        file_end = Fraction(0)
+        try:
+            for packet in container.demux():
+                if not packet.size:
+                    continue
+                if packet.pts is not None:
+                    file_end = max(file_end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+                if packet.stream_index != stream.index:
+                    continue
+                packets += 1
+                frames += not packet.is_discard
+                if packet.pts is not None and not packet.is_discard:
+                    stamps.append(packet.pts)
+                    if latest is None or packet.pts > latest:
+                        latest, last_length = packet.pts, packet.duration or 0
+        except av.FFmpegError as error:
+            raise ValueError(f"{path} is truncated or damaged after {frames} frames: {error.strerror}") from error
+        if not frames:
+            raise ValueError(f"{path} holds no frames")
+
+        if len(stamps) < frames:  # a bare bitstream
+            start = min(stamps, default=0) * tick
+            timing = Timing(rate, 1 / rate, start, start + frames / rate, frames)
+        else:
+            timing = _timing(np.sort(stamps), last_length, tick, rate, stream.average_rate)
+        if packets < promised or _ends_early(container, stream, packets, timing, file_end):
+            raise ValueError(f"{path} is truncated: it ends after {frames} frames, earlier than its header says")
+        return timing
+
+
+def _timing(stamps: np.ndarray, last_length: int, tick: Fraction, rate: Fraction, average: Fraction | None) -> Timing:
+    start, frames = int(stamps[0]) * tick, len(stamps)
+    for even in (rate, average):
+        # Even spacing that the container rounded, as Matroska does to milliseconds, is made exact again.
+        if even and np.abs(stamps - stamps[0] - np.arange(frames) * float(1 / (even * tick))).max() < 0.999:
+            held = last_length * tick > 1 / even + tick
+            if not held:
+                return Timing(even, 1 / even, start, start + frames / even, frames)
+    if average and rate > 2 * average:  # FFmpeg guessed the clock's rate
+        rate = average
+    last = last_length or max(1, round(1 / (rate * tick)))
+    return Timing(rate, tick, start, (int(stamps[-1]) + last) * tick, frames)
+
+
+def _ends_early(
+    container: InputContainer, stream: av.VideoStream, packets: int, timing: Timing, file_end: Fraction
+) -> bool:
+    slack = Fraction(3, 2) / timing.rate
+    if container.format.name == "avi":
+        return packets < stream.frames and timing.end + slack < stream.frames * (stream.time_base or 0)
+    if "matroska" not in container.format.name:
+        return False
+    if stated := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return timing.end + slack < int(stated[1]) * 3600 + int(stated[2]) * 60 + Fraction(stated[3])
+    return max(file_end, timing.end) + slack < Fraction(container.duration or 0, av.time_base)

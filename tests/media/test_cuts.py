@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from media.video_fixtures import blend, make_video, pan, rgb_of, scene
+from widekernel.media.cuts import is_cut, thumbnail
+from widekernel.media.interpolation import interpolate_video
+
+
+def tensor(image):
+    return torch.from_numpy(image).permute(2, 0, 1) / 255
+
+
+def cut(first, second):
+    return is_cut(thumbnail(first), thumbnail(second))
+
+
+def test_a_cut_gets_copies_and_a_fast_pan_gets_new_frames(tmp_path):
+    shots = pan(4, 40, 160, 90, seed=1) + pan(4, 1, 160, 90, seed=2)
+    source = make_video(tmp_path / "in.mp4", shots)
+    summary = interpolate_video(source, tmp_path / "out.mp4", blend, factor=3, crf=0)
+    frames = rgb_of(tmp_path / "out.mp4")
+    assert (summary.cuts, summary.frames_made) == (1, 12)
+    assert [i for i in range(1, 24) if np.array_equal(frames[i], frames[i - 1])] == [10, 11, 22, 23]
+    assert interpolate_video(source, tmp_path / "all.mp4", blend, detect_cuts=False).frames_made == 7
+
+
+@pytest.mark.parametrize(("down", "right"), [(0, 7), (0, 62), (0, -105), (48, 0), (-31, 53)])
+def test_a_pan_is_no_cut(down, right):
+    world = tensor(scene(3, 560, 300))
+    assert not cut(world[:, 60:240, 120:440], world[:, 60 + down : 240 + down, 120 + right : 440 + right])
+
+
+def test_zooms_fades_and_moving_objects_are_no_cuts():
+    picture = tensor(scene(4, 320, 180))
+    assert not cut(picture, F.interpolate(picture[None, :, 6:-6, 10:-10], (180, 320), mode="bilinear")[0])
+    assert not cut(picture, picture * 0.95)
+    first, second = picture.clone(), picture.clone()
+    first[:, 40:120, 40:100] = second[:, 40:120, 90:150] = tensor(scene(5, 60, 80))
+    assert not cut(first, second)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_another_scene_with_the_same_colours_is_a_cut(seed):
+    first = tensor(scene(seed, 320, 180))
+    assert cut(first, tensor(scene(seed + 10, 320, 180)))
+    assert cut(first, torch.zeros_like(first))

@@ -1,0 +1,97 @@
+import av
+import pytest
+from media.video_fixtures import (
+    beep_of,
+    blend,
+    chapters,
+    chapters_of,
+    cues_of,
+    make_video,
+    pan,
+    sound,
+    subtitles,
+    times_of,
+)
+from widekernel.media.interpolation import interpolate_video
+
+CUES = [(100, 200, "Voilà"), (600, 300, "Fin")]
+
+
+def font_and_title(container):
+    container.add_attachment("font.ttf", "font/ttf", b"glyphs")
+    container.metadata["title"] = "A film"
+    return []
+
+
+@pytest.fixture
+def film(tmp_path):
+    extras = [
+        sound("flac", beep=0.25),
+        sound("pcm_s16le", beep=0.75, language="deu", rate=44100, layout="stereo"),
+        subtitles(*CUES),
+        chapters((0, 400, "One"), (400, 1000, "Two")),
+        font_and_title,
+    ]
+    return make_video(tmp_path / "in.mkv", pan(25), rate=25, extras=extras)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codecs", "conversions"),
+    [
+        ("mkv", ["flac", "pcm_s16le"], 0),
+        ("mp4", ["flac", "aac"], 2),
+        ("mov", ["aac", "pcm_s16le"], 2),
+        ("webm", ["opus", "opus"], 3),
+    ],
+)
+def test_tracks_are_copied_or_converted(film, tmp_path, suffix, codecs, conversions):
+    output = tmp_path / f"out.{suffix}"
+    notices = interpolate_video(film, output, blend).notices
+    with av.open(str(output)) as container:
+        assert [stream.codec_context.codec.canonical_name for stream in container.streams.audio] == codecs
+        assert container.streams.audio[0].language == "eng"
+        assert container.streams.audio[1].language in ("deu", "ger")
+        assert container.metadata["title"] == "A film"
+        fonts = [stream.data for stream in container.streams.attachments]
+    for track, beep in enumerate((0.25, 0.75)):
+        onset, end = beep_of(output, track)
+        assert onset == pytest.approx(beep, abs=0.002)
+        assert -0.002 < end - 1 < 1024 / 44100  # AAC pads its last frame
+    assert cues_of(output) == CUES
+    assert chapters_of(output) == [(0, "One"), (400, "Two")]
+    assert sum("is converted" in notice for notice in notices) == conversions
+    assert fonts == ([b"glyphs"] if suffix == "mkv" else [])
+    assert any("attachment track 4 is left out" in notice for notice in notices) == (not fonts)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_mp4_subtitles_and_chapters_carry_over(film, tmp_path, suffix):
+    interpolate_video(film, tmp_path / "middle.mp4", blend, factor=1)
+    output = tmp_path / f"out.{suffix}"
+    notices = interpolate_video(tmp_path / "middle.mp4", output, blend).notices
+    origin = round(times_of(output)[0] * 1000)
+    assert [(start - origin, length, text) for start, length, text in cues_of(output)] == CUES
+    assert chapters_of(output) == [(0, "One"), (400, "Two")]
+    assert not any("left out" in notice for notice in notices)
+
+
+def test_slowing_drops_sound_and_stretches_the_rest(film, tmp_path):
+    output = tmp_path / "out.mkv"
+    notices = interpolate_video(film, output, blend, slow=2).notices
+    with av.open(str(output)) as container:
+        assert not container.streams.audio
+        assert container.duration == 2 * av.time_base
+    assert sum("slow motion has no sound" in notice for notice in notices) == 2
+    assert cues_of(output) == [(2 * start, 2 * length, text) for start, length, text in CUES]
+    assert chapters_of(output) == [(0, "One"), (800, "Two")]
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "webm"])
+def test_surround_sound_that_outlasts_the_picture_is_whole(tmp_path, suffix):
+    source = make_video(tmp_path / "in.ts", pan(3), extras=[sound("ac3", layout="5.1(side)"), sound("aac")])
+    output = tmp_path / f"out.{suffix}"
+    interpolate_video(source, output, blend)
+    with av.open(str(output)) as container:
+        assert container.streams.audio[0].layout.nb_channels == 6
+    for track in (0, 1):
+        assert beep_of(output, track) == pytest.approx(beep_of(source, track), abs=0.002)
