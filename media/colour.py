@@ -78,7 +78,8 @@ def to_rgb(frame: av.VideoFrame) -> Tensor:
     first, second = chroma[0].sub_(grey), chroma[1].sub_(grey)
     offsets = torch.stack([torch.add(first * u, second, alpha=v) for u, v in to_colours.tolist()])
     rows, columns = CHROMA_STEPS[colour.chroma]
-    offsets = F.interpolate(offsets[None], scale_factor=(rows, columns))[0, :, : frame.height, : frame.width]
+    if columns > 1:
+        offsets = F.interpolate(offsets[None], scale_factor=(rows, columns))[0, :, : frame.height, : frame.width]
     return offsets.add_(luma.sub_(black).div_(luma_span)).clamp_(0, 1).contiguous()
 
 
@@ -93,7 +94,7 @@ def from_rgb(pixels: Tensor, colour: Colour) -> av.VideoFrame:
     else:
         frame = av.VideoFrame(width, height, planar_format(colour.chroma, colour.depth))
         black, luma_span, grey, chroma_span = _levels(colour)
-        coarse = F.avg_pool2d(pixels, CHROMA_STEPS[colour.chroma], ceil_mode=True)
+        coarse = _subsample(pixels, *CHROMA_STEPS[colour.chroma])
         planes = ((pixels, black, luma_span), (coarse, grey, chroma_span), (coarse, grey, chroma_span))
         matrix = _rgb_to_yuv(colour, width, height)
         for plane, weights, (rgb, zero, span) in zip(frame.planes, matrix, planes, strict=True):
@@ -104,6 +105,18 @@ def from_rgb(pixels: Tensor, colour: Colour) -> av.VideoFrame:
     frame.colorspace, frame.color_range = colour.matrix, colour.range
     frame.color_primaries, frame.color_trc = colour.primaries, colour.transfer
     return frame
+
+
+def _subsample(pixels: Tensor, rows: int, columns: int) -> Tensor:
+    """Average over blocks. Adding slices is faster than `avg_pool2d`."""
+    if columns == 1:
+        return pixels
+    _, height, width = pixels.shape
+    if height % rows or width % columns:
+        pixels = F.pad(pixels, (0, width % columns, 0, height % rows), mode="replicate")
+    if rows > 1:
+        pixels = pixels[:, 0::2] + pixels[:, 1::2]
+    return (pixels[..., 0::2] + pixels[..., 1::2]).div_(rows * columns)
 
 
 def _view(plane: VideoPlane, depth: int) -> NDArray:

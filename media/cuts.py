@@ -9,7 +9,7 @@ _PAN = 24
 _BLOCK = 8
 _REACH = 3
 _VISIBLE = 0.025  # below this mean difference a morph does no harm
-_UNEXPLAINED = 0.4  # as a share of the contrast
+_UNEXPLAINED = 0.42  # as a share of the contrast
 
 
 def thumbnail(pixels: Tensor) -> Tensor:

@@ -73,14 +73,18 @@ def survey(path: Path) -> Timing:
 
 def _timing(stamps: np.ndarray, last_length: int, tick: Fraction, rate: Fraction, average: Fraction | None) -> Timing:
     start, frames = int(stamps[0]) * tick, len(stamps)
+    ntsc = Fraction(round(rate * Fraction(1001, 1000)) * 1000, 1001)
+    if abs(ntsc - rate) < rate / 100_000:  # FFmpeg reads Matroska's 60000/1001 as 19001/317
+        rate = ntsc
     for even in (rate, average):
         # Even spacing that the container rounded, as Matroska does to milliseconds, is made exact again.
         if even and np.abs(stamps - stamps[0] - np.arange(frames) * float(1 / (even * tick))).max() < 0.999:
             held = last_length * tick > 1 / even + tick
             if not held:
                 return Timing(even, 1 / even, start, start + frames / even, frames)
-    if average and rate > 2 * average:  # FFmpeg guessed the clock's rate
-        rate = average
+    usual = int(np.median(np.diff(stamps))) * tick if frames > 1 else 0
+    if rate * usual > 2:  # FFmpeg guessed the rate of the clock, not of the frames
+        rate = 1 / Fraction(usual)
     last = last_length or max(1, round(1 / (rate * tick)))
     return Timing(rate, tick, start, (int(stamps[-1]) + last) * tick, frames)
 

@@ -140,6 +140,8 @@ class Tracks:
             if time < last - Fraction(1, 4):  # the clock restarts where streams were joined
                 shift, time = shift + end - time, end
             time = max(time, last + max(unit, _MILLISECOND))
+        elif last is not None and time < end and self._targets[index].name == "mov_text":
+            self._notices.add(f"subtitle track {index} has overlapping cues, which {self._container.muxer} cuts short")
         packet.pts = packet.dts = round(time / unit)
         packet.duration = round((packet.duration or 0) * self._stretch)
         self._clocks[index] = shift, time, time + (packet.duration or 0) * unit

@@ -123,6 +123,8 @@ class VideoWriter:
         encoder.thread_type = "AUTO"
         stream.set_display_matrix(picture.display_matrix)
         if self._container.muxer in ("mp4", "mov"):
+            if self._timing.tick * self._timing.rate != 1:
+                encoder.max_b_frames = 0  # with uneven times, reordering makes the header state the wrong duration
             if self._codec == "hevc":
                 encoder.codec_tag = "hvc1"  # Apple's players refuse the default
         elif picture.pixel_aspect != 1 and self._codec not in ("h264", "hevc"):

@@ -131,7 +131,7 @@ from pathlib import Path
 from widekernel.media.interpolation import interpolate_video
 
 for source in sys.argv[1:]:
-    print(interpolate_video(source, source + ".mkv", lambda a, b, t: a.lerp(b, t), codec="ffv1").frames_written)
+    print(interpolate_video(source, source + ".mkv", lambda a, b, t: a.lerp(b, t), factor=4).frames_written)
     print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 """
 
@@ -139,7 +139,7 @@ for source in sys.argv[1:]:
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_flat_in_length(tmp_path):
     still = flat((100, 120, 140), width=64, height=64)
-    sources = [make_video(tmp_path / f"{count}.mp4", [still] * count) for count in (250, 5000)]
+    sources = [make_video(tmp_path / f"{count}.mp4", [still] * count) for count in (125, 2500)]
     run = subprocess.run([sys.executable, "-c", PEAKS, *sources], check=True, capture_output=True, text=True)
     few, short_peak, many, long_peak = map(int, run.stdout.split())
     assert (few, many) == (500, 10_000)

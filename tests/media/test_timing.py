@@ -72,6 +72,26 @@ def test_fps_evens_out_a_variable_rate(tmp_path):
     assert [planes_of(frame)[0].mean() for frame in decode(tmp_path / "out.mp4")] == [*range(20, 221, 20), 220]
 
 
+def test_matroska_gives_back_the_exact_ntsc_rate(tmp_path):
+    source = make_video(tmp_path / "in.mkv", pan(12), rate=Fraction(60000, 1001), codec="ffv1")
+    assert [frame.time for frame in VideoReader(source)] == [Fraction(1001 * index, 60000) for index in range(12)]
+
+
+def test_a_header_that_states_the_clock_as_the_rate_is_not_believed(tmp_path):
+    source = make_video(tmp_path / "in.mkv", pan(6), rate=1000, times=[0, 41, 81, 127, 160, 200], codec="ffv1")
+    assert interpolate_video(source, tmp_path / "out.mp4", blend).rate == 50
+    assert times_of(tmp_path / "out.mp4")[::2] == times_of(source)
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_long_last_frames_count_in_the_stated_duration(tmp_path, codec):
+    stamps = [0, 40, 80, 200, 240, 250, 600, 640, 680, 720, 1760, 3800]
+    source = make_video(tmp_path / "in.mkv", pan(12), rate=25, times=stamps, codec="ffv1")
+    interpolate_video(source, tmp_path / "out.mp4", blend, codec=codec)
+    with av.open(str(source)) as before, av.open(str(tmp_path / "out.mp4")) as after:
+        assert after.duration == before.duration == 3_840_000
+
+
 def test_bare_bitstream_gets_even_times(tmp_path):
     source = make_video(tmp_path / "in.h264", pan(12), rate=25)
     assert [frame.time for frame in VideoReader(source)] == [Fraction(index, 25) for index in range(12)]

@@ -59,6 +59,7 @@ def test_tracks_are_copied_or_converted(film, tmp_path, suffix, codecs, conversi
         assert -0.002 < end - 1 < 1024 / 44100  # AAC pads its last frame
     assert cues_of(output) == CUES
     assert chapters_of(output) == [(0, "One"), (400, "Two")]
+    assert not any("overlapping" in notice for notice in notices)
     assert sum("is converted" in notice for notice in notices) == conversions
     assert fonts == ([b"glyphs"] if suffix == "mkv" else [])
     assert any("attachment track 4 is left out" in notice for notice in notices) == (not fonts)
@@ -95,3 +96,9 @@ def test_surround_sound_that_outlasts_the_picture_is_whole(tmp_path, suffix):
         assert container.streams.audio[0].layout.nb_channels == 6
     for track in (0, 1):
         assert beep_of(output, track) == pytest.approx(beep_of(source, track), abs=0.002)
+
+
+def test_overlapping_cues_that_mp4_cannot_hold_are_reported(tmp_path):
+    source = make_video(tmp_path / "in.mkv", pan(25), extras=[subtitles((0, 500, "One"), (200, 500, "Two"))])
+    assert "overlapping cues" in interpolate_video(source, tmp_path / "out.mp4", blend).notices[-1]
+    assert not interpolate_video(source, tmp_path / "out.mkv", blend).notices
