@@ -15,25 +15,25 @@ from torch import Tensor
 
 from ..runtime import cpp, threads
 from ..runtime.errors import KernelError
-from ..runtime.plan import Variant
-from .geometry import Geometry, Sizes
+from ..runtime.plan import ELEMENTS
+from . import layout
+from .geometry import Geometry
 
 SOURCE = Path(__file__).parent / "kernels" / "cpu_depthwise.cpp"
-ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    output = _empty(geometry.output_shape, input, geometry.channels_last)
+    output = layout.empty(input, geometry.output_shape, geometry.channels_last)
     return _run("forward", geometry, input, weight, bias, result=output)
 
 
 def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    grad_input = _empty(geometry.input_shape, grad_output, geometry.channels_last)
+    grad_input = layout.empty(grad_output, geometry.input_shape, geometry.channels_last)
     return _run("input_gradient", geometry, grad_output, weight, result=grad_input)
 
 
 def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry) -> Tensor:
-    grad_weight = _empty(geometry.weight_shape, input, channels_last=False)
+    grad_weight = layout.empty(input, geometry.weight_shape)
     return _run("weight_gradient", geometry, input, grad_output, result=grad_weight)
 
 
@@ -43,7 +43,7 @@ def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> st
         return f"{device} is not a CPU"
     if dtype not in ELEMENTS:
         return f"there is no CPU kernel for {dtype}"
-    library = _library(dtype)
+    library = cpp.library_or_obstacle(SOURCE, dtype)
     return library if isinstance(library, str) else None
 
 
@@ -67,24 +67,8 @@ def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> b
     return not (suits_onednn and torch.backends.mkldnn.is_available())
 
 
-@functools.cache
-def _library(dtype: torch.dtype) -> ctypes.CDLL | str:
-    """The kernels, or why there are none: a failed build is not tried again."""
-    try:
-        return cpp.load_library(Variant(SOURCE, (("ELEMENT", ELEMENTS[dtype]),)))
-    except KernelError as error:
-        return str(error)
-
-
-def _empty(shape: Sizes, like: Tensor, channels_last: bool) -> Tensor:
-    layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-    return torch.empty(
-        shape, dtype=like.dtype, device=like.device, memory_format=layout if channels_last else torch.contiguous_format
-    )
-
-
 def _run(name: str, geometry: Geometry, *operands: Tensor | None, result: Tensor) -> Tensor:
-    library = _library(result.dtype)
+    library = cpp.library_or_obstacle(SOURCE, result.dtype)
     if isinstance(library, str):
         raise KernelError(library)
     pointers = [None if tensor is None else ctypes.c_void_p(tensor.data_ptr()) for tensor in (*operands, result)]

@@ -1,6 +1,7 @@
 """Builds C++ sources with ninja and the host compiler, and loads them through ctypes."""
 
 import ctypes
+import functools
 import os
 import platform
 import shlex
@@ -9,9 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from . import cache, toolchain
 from .errors import KernelError
-from .plan import Variant
+from .plan import ELEMENTS, Variant
 from .sources import with_headers
 
 INCLUDE = Path(__file__).parent / "host"
@@ -30,6 +33,15 @@ def load_library(variant: Variant) -> ctypes.CDLL:
     ingredients = (files, command, compiler, platform.libc_ver())
     name = variant.source.name
     return _load(name, cache.fetch(f"{variant.source.stem}-cpu", ingredients, lambda: _build(name, files, command)))
+
+
+@functools.cache
+def library_or_obstacle(source: Path, dtype: torch.dtype) -> ctypes.CDLL | str:
+    """The kernels for one element type, or why there are none: a failed build is not tried again."""
+    try:
+        return load_library(Variant(source, (("ELEMENT", ELEMENTS[dtype]),)))
+    except KernelError as error:
+        return str(error)
 
 
 def _build(name: str, files: dict[str, bytes], command: list[str]) -> bytes:

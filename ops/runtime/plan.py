@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+# The kernel sources' names for the element types.
+ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+
 
 class Card(NamedTuple):
     """The properties of a GPU that plans depend on."""

@@ -3,7 +3,6 @@
 Tensors share one dtype, are not empty, and may have any strides. Each pass fills its last argument.
 """
 
-import ctypes
 import functools
 import struct
 from pathlib import Path
@@ -11,27 +10,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..depthwise.cpu import ELEMENTS
 from ..runtime import cpp, threads
 from ..runtime.errors import KernelError
-from ..runtime.plan import Variant
 
 SOURCE = Path(__file__).parent / "kernels" / "cpu_sepconv.cpp"
 
 
 def obstacle(dtype: torch.dtype) -> str | None:
     """Why the kernels cannot run. The first call for a dtype builds them."""
-    library = _library(dtype)
+    library = cpp.library_or_obstacle(SOURCE, dtype)
     return library if isinstance(library, str) else None
-
-
-@functools.cache
-def _library(dtype: torch.dtype) -> ctypes.CDLL | str:
-    """The kernels, or why there are none: a failed build is not tried again."""
-    try:
-        return cpp.load_library(Variant(SOURCE, (("ELEMENT", ELEMENTS[dtype]),)))
-    except KernelError as error:
-        return str(error)
 
 
 def _describe(tensor: Tensor) -> bytes:
@@ -41,7 +29,7 @@ def _describe(tensor: Tensor) -> bytes:
 
 def _run(name: str, *tensors: Tensor) -> None:
     result = tensors[-1]
-    library = _library(result.dtype)
+    library = cpp.library_or_obstacle(SOURCE, result.dtype)
     if isinstance(library, str):
         raise KernelError(library)
     if not getattr(library, name)(threads.describe(), *map(_describe, tensors)):

@@ -67,16 +67,6 @@ void mirror(Lanes* values, i64 count) {
   for (Lanes *low = values, *high = values + count - 1; low < high; ++low, --high) std::swap(*low, *high);
 }
 
-// Runs `work(tasks)` on each thread. It returns false, without taking a task, if it could not allocate its buffers.
-template <class Work>
-bool run(const Threads& threads, i64 task_count, const Work& work) {
-  bool finished = false;
-  share(threads, task_count, [&](Tasks& tasks) {
-    if (work(tasks)) __atomic_store_n(&finished, true, __ATOMIC_RELAXED);
-  });
-  return finished;
-}
-
 // The forward pass and the input gradient. In the latter, `multiplier` source channels add up to each result channel.
 bool slide_weights(const Geometry& geometry, const Threads& threads, const Correlation& correlation, bool backward,
                    const Tensor& source, const Tensor& weight, const Tensor& bias, const Tensor& result) {

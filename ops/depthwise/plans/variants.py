@@ -4,17 +4,16 @@ from pathlib import Path
 
 import torch
 
-from ...runtime.plan import Variant
+from ...runtime.plan import ELEMENTS, Variant
 
 _KERNELS = Path(__file__).parents[1] / "kernels"
-_ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 
 MOST_SHARES = 65535  # gridDim.y
 
 
 def variant(name: str, dtype: torch.dtype, **settings: int) -> Variant:
     numbers = ((key.upper(), int(value)) for key, value in settings.items())
-    return Variant(_KERNELS / f"{name}.cu", (("ELEMENT", _ELEMENTS[dtype]), *numbers))
+    return Variant(_KERNELS / f"{name}.cu", (("ELEMENT", ELEMENTS[dtype]), *numbers))
 
 
 def sum_type(dtype: torch.dtype) -> torch.dtype:

@@ -47,3 +47,13 @@ void share(const Threads& threads, i64 task_count, const Work& work) {
   while (started > 0) pthread_join(others[--started], nullptr);
   free(others);
 }
+
+// Runs `work(tasks)` on each thread. It returns false, without taking a task, if it could not allocate its buffers.
+template <class Work>
+bool run(const Threads& threads, i64 task_count, const Work& work) {
+  bool finished = false;
+  share(threads, task_count, [&](Tasks& tasks) {
+    if (work(tasks)) __atomic_store_n(&finished, true, __ATOMIC_RELAXED);
+  });
+  return finished;
+}

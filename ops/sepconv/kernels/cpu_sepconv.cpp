@@ -98,16 +98,6 @@ void scatter(const Windows windows, i64 begin, i64 end, const Block* vertical, c
   }
 }
 
-// Runs `work(tasks)` on each thread. It returns false, without taking a task, if it could not allocate its buffers.
-template <class Work>
-bool run(const Threads& threads, i64 task_count, const Work& work) {
-  bool finished = false;
-  share(threads, task_count, [&](Tasks& tasks) {
-    if (work(tasks)) __atomic_store_n(&finished, true, __ATOMIC_RELAXED);
-  });
-  return finished;
-}
-
 // The passes that read the input. A task owns a tile of pixels, and for each block and channel of it calls
 // `add(windows, channel, first, second, result)` with that block of the three maps.
 template <class Add>
