@@ -4,6 +4,7 @@ from .checkpoint import Checkpoint, Description, read_checkpoint
 from .factory import create_model, load_model
 from .replknet import RepLKNet
 from .sepconv import SepConv
+from .sepconv_lite import SepConvLite
 from .sepconv_plus import SepConvPlus
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Description",
     "RepLKNet",
     "SepConv",
+    "SepConvLite",
     "SepConvPlus",
     "create_model",
     "load_model",

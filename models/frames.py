@@ -28,6 +28,8 @@ def check_frames(first: Tensor, second: Tensor) -> None:
 def pad_to_multiple(frames: Tensor, multiple: int, margin: int = 0) -> Tensor:
     """Repeats the edges: by `margin` on every side, then right and bottom up to a multiple."""
     bottom, right = (-(size + 2 * margin) % multiple for size in frames.shape[2:])
+    if not (margin or bottom or right):
+        return frames
     return F.pad(frames, (margin, margin + right, margin, margin + bottom), mode="replicate")
 
 

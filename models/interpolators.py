@@ -4,13 +4,14 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import sepconv, sepconv_plus
-from .checkpoint import Checkpoint
+from . import sepconv, sepconv_lite, sepconv_plus
+from .checkpoint import Checkpoint, read_checkpoint
 from .download import load_from_url
 from .loading import load_weights
 
@@ -20,16 +21,21 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Interpolator:
     network: Callable[..., nn.Module]
-    urls: Mapping[str, str]  # of the weights, by tag; the first is the default
+    weights: Mapping[str, str | Path]  # an address or a bundled file, by tag; the first is the default
     license: str
-    origin_url: str
+    origin_url: str = ""
     rename_key: Callable[[str], str] = str
 
 
 INTERPOLATORS = {
+    "sepconv_lite": Interpolator(
+        sepconv_lite.SepConvLite,
+        weights={"v1": Path(__file__).parent / "weights" / "sepconv_lite.safetensors"},
+        license="Apache-2.0",
+    ),
     "sepconv": Interpolator(
         sepconv.SepConv,
-        urls={
+        weights={
             "l1": "http://content.sniklaus.com/sepconv/network-l1.pytorch",
             "lf": "http://content.sniklaus.com/sepconv/network-lf.pytorch",
         },
@@ -39,7 +45,7 @@ INTERPOLATORS = {
     ),
     "sepconv_plus": Interpolator(
         sepconv_plus.SepConvPlus,
-        urls={"paper": "http://content.sniklaus.com/resepconv/network-paper.pytorch"},
+        weights={"paper": "http://content.sniklaus.com/resepconv/network-paper.pytorch"},
         license="Adobe Research License, non-commercial research only",
         origin_url="https://github.com/sniklaus/revisiting-sepconv",
     ),
@@ -56,9 +62,9 @@ def create_interpolator(
 ) -> nn.Module:
     architecture, _, tag = name.partition(".")
     entry = INTERPOLATORS[architecture]
-    tag = tag or next(iter(entry.urls))
-    if tag not in entry.urls:
-        raise ValueError(f"unknown weights {tag!r} for {architecture}; it has {', '.join(entry.urls)}")
+    tag = tag or next(iter(entry.weights))
+    if tag not in entry.weights:
+        raise ValueError(f"unknown weights {tag!r} for {architecture}; it has {', '.join(entry.weights)}")
     arguments = {
         **(checkpoint.arguments_for(name) if checkpoint else {}),
         **{key: value for key, value in kwargs.items() if value is not None},
@@ -66,11 +72,12 @@ def create_interpolator(
     if unknown := sorted(arguments.keys() - inspect.signature(entry.network).parameters.keys()):
         raise TypeError(f"{architecture} is a frame interpolator and takes no {', '.join(unknown)}")
 
+    source = entry.weights[tag]
     model: Any = entry.network(**arguments).to(device=device, dtype=dtype)
     model.pretrained_cfg = {
         "architecture": architecture,
         "tag": tag,
-        "url": entry.urls[tag],
+        "file" if isinstance(source, Path) else "url": str(source),
         "license": entry.license,
         "origin_url": entry.origin_url,
     }
@@ -81,10 +88,12 @@ def create_interpolator(
 
     if checkpoint:
         load(checkpoint)
+    elif pretrained and isinstance(source, Path):
+        load(read_checkpoint(source))
     elif pretrained:
         name = f"{architecture}.{tag}"
         logger.warning(
             "the weights of %s may not be used commercially. Licence: %s (%s)", name, entry.license, entry.origin_url
         )
-        load_from_url(entry.urls[tag], name, load)
+        load_from_url(str(source), name, load)
     return model

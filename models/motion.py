@@ -1,0 +1,136 @@
+"""Estimates the motion between two frames, coarse to fine, with one small network that all scales share.
+
+A motion is (N, 2, h, w): for what each cell shows at `time`, its step right and down from the first frame to the
+second. The two frames of a sample are neighbours in a batch of 2N, called `pairs`.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .frames import pad_to_multiple
+
+CELL = 4  # pixels of a scale's picture to a cell of its motion
+_SEARCH = 4  # cells that are compared in each direction
+_BLOCK = 8  # cells along a side of the blocks that are compared by one matrix product
+_COARSEST = 18  # scales are added until the shorter side has at most this many cells
+_FEATURES = 48
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int, dilation: int = 1) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(width, width, 3, padding=dilation, dilation=dilation)
+        self.second = nn.Conv2d(width, width, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(F.leaky_relu(self.first(x), 0.1, inplace=True))
+
+
+def zeroed(layer: nn.Conv2d) -> nn.Conv2d:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def for_convolution(x: Tensor) -> Tensor:
+    """Casts and changes the layout in one pass."""
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    return x.to(dtype, memory_format=torch.channels_last)
+
+
+def enlarge(motion: Tensor, factor: int) -> Tensor:
+    return F.interpolate(motion, scale_factor=factor, mode="bilinear")
+
+
+def offsets_to_frames(motion: Tensor, time: Tensor) -> Tensor:
+    """Where each cell lies in the first and in the second frame, relative to itself: (2N, 2, h, w)."""
+    return (motion[:, None] * torch.stack((-time, 1 - time), 1)).flatten(0, 1)
+
+
+def warp(maps: Tensor, offsets: Tensor, mode: str = "bilinear") -> tuple[Tensor, Tensor]:
+    """The maps read at their offsets, and whether each offset leaves its map."""
+    height, width = offsets.shape[2:]
+    x, y = (
+        torch.linspace(1 / size - 1, 1 - 1 / size, size, device=offsets.device, dtype=offsets.dtype)
+        for size in (width, height)
+    )
+    grid = torch.stack((x.add(offsets[:, 0], alpha=2 / width), y[:, None].add(offsets[:, 1], alpha=2 / height)), 1)
+    outside = grid.detach().abs().amax(1, keepdim=True) > 1
+    return F.grid_sample(maps, grid.permute(0, 2, 3, 1), mode, "border", align_corners=False), outside
+
+
+def correlate(first: Tensor, second: Tensor) -> Tensor:
+    """The dot product of each cell of `first` with the 9x9 cells of `second` around it: (N, 81, h, w).
+
+    Whole blocks are multiplied and the wanted band is cut out, which moves far less memory than 81 shifted products.
+    """
+    batch, channels, height, width = first.shape
+    rows, columns = -(-height // _BLOCK), -(-width // _BLOCK)
+    right, bottom = columns * _BLOCK - width, rows * _BLOCK - height
+    window, span = _BLOCK + 2 * _SEARCH, 2 * _SEARCH + 1
+
+    def blocks(features: Tensor, margin: int) -> Tensor:
+        cells = F.pad(features.permute(0, 2, 3, 1), (0, 0, margin, margin + right, margin, margin + bottom))
+        side = _BLOCK + 2 * margin
+        cells = cells.unfold(1, side, _BLOCK).unfold(2, side, _BLOCK).permute(0, 1, 2, 4, 5, 3)
+        return cells.reshape(batch, rows, columns, side**2, channels)
+
+    products = blocks(first, 0) @ blocks(second, _SEARCH).mT
+    sample, row, column, cell, _ = products.stride()
+    band = products.as_strided(
+        (batch, rows, _BLOCK, columns, _BLOCK, span, span),
+        (sample, row, _BLOCK * cell + window, column, cell + 1, window, 1),
+    )
+    return band.reshape(batch, rows * _BLOCK, columns * _BLOCK, span**2)[:, :height, :width].permute(0, 3, 1, 2)
+
+
+def halve(pairs: Tensor) -> Tensor:
+    return pad_to_multiple(F.avg_pool2d(pairs, 2), CELL)
+
+
+class MotionEstimator(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(
+            nn.Conv2d(3, 32, 4, stride=2, padding=1),
+            nn.LeakyReLU(0.1, inplace=True),
+            nn.Conv2d(32, _FEATURES, 4, stride=2, padding=1),
+            Residual(_FEATURES),
+        )
+        self.refiner = nn.Sequential(
+            nn.Conv2d((2 * _SEARCH + 1) ** 2 + 2 * _FEATURES + 7, width, 1),
+            nn.LeakyReLU(0.1, inplace=True),
+            *(Residual(width, dilation) for dilation in (1, 2, 4, 1)),
+        )
+        self.correction = zeroed(nn.Conv2d(width, 2, 3, padding=1))
+
+    def forward(self, pairs: Tensor, time: Tensor) -> list[Tensor]:
+        """The motion at the scale of `pairs` and at all coarser ones, finest first, each in its own cells."""
+        coarser = self(halve(pairs), time) if min(pairs.shape[2:]) > CELL * _COARSEST else []
+        return [self.refine(pairs, time, coarser[0] if coarser else None)[0], *coarser]
+
+    def refine(self, pairs: Tensor, time: Tensor, coarser: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Corrects the next coarser scale's motion. Also gives the features that the correction came from."""
+        features = self.encoder(for_convolution(pairs.sub(0.5).mul_(4)))
+        height, width = features.shape[2:]
+        if coarser is None:
+            motion = pairs.new_zeros(len(time), 2, height, width)
+        else:  # each scale learns from its own loss
+            motion = enlarge(coarser.detach() * 2, 2)[:, :, :height, :width]
+
+        planar = features.to(pairs.dtype, memory_format=torch.contiguous_format)
+        warped, outside = warp(planar, offsets_to_frames(motion, time))
+        first, second = for_convolution(F.normalize(warped, eps=1e-3)).unflatten(0, (-1, 2)).unbind(1)
+        # Only bounded or relative forms of the motion, so that larger ones than any in training look familiar.
+        hints = (
+            motion.tanh(),
+            motion - F.avg_pool2d(motion, 5, stride=1, padding=2, count_include_pad=False),
+            outside.view(-1, 2, height, width),
+            (time - 0.5).expand(-1, 1, height, width),
+        )
+        evidence = for_convolution(torch.cat((warped.reshape(-1, 2 * _FEATURES, height, width), *hints), 1))
+        similarity = for_convolution(correlate(first * 4, second))
+        hidden = self.refiner(torch.cat((similarity, evidence), 1))
+        return motion + self.correction(hidden), hidden
