@@ -1,0 +1,150 @@
+"""Makes training samples for interpolators on the device: layers of texture that move over one another.
+
+Each layer slides, turns, zooms and bends at a constant speed, so the frame at any time and its motion are known.
+Nothing here waits for the device or branches on data, so a CUDA graph can hold it.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LAYERS = 4  # a background and three shapes
+_KNOTS = 25  # along a side of the grid on which motion is worked out
+_FASTEST = 0.4  # a typical step of the fastest samples, as a share of the frame's side
+
+
+class Samples(NamedTuple):
+    frames: Tensor  # (N, 3, 3, S, S): the first, the one at `time`, and the second
+    time: Tensor  # (N,)
+    motion: Tensor  # (N, 2, S, S): pixels right and down from first to second, for what the middle frame shows
+
+
+class Dice:
+    """Random tensors on one device, from `generator` or else the device's own."""
+
+    def __init__(self, device: torch.device, generator: torch.Generator | None = None) -> None:
+        self.device, self.generator = device, generator
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device).uniform_(low, high, generator=self.generator)
+
+    def log_uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return self.uniform(math.log(low), math.log(high), *shape).exp_()
+
+    def normal(self, deviation: float, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device).normal_(0, deviation, generator=self.generator)
+
+    def chance(self, probability: float, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device).bernoulli_(probability, generator=self.generator)
+
+    def below(self, count: int, *shape: int) -> Tensor:
+        return torch.randint(count, shape, device=self.device, generator=self.generator)
+
+
+def generate(textures: Tensor, count: int, size: int, dice: Dice) -> Samples:
+    """`textures` is (M, 3, T, T), 8-bit. Positions below are complex numbers, with the frame spanning -1 to 1."""
+    side = textures.shape[-1]
+    time = 0.5 + dice.uniform(-0.45, 0.45, count) * dice.chance(0.4, count)
+    places, velocity = _move(time, size, dice)
+
+    shape = (count, LAYERS, 1, 1, 1)
+    view = torch.polar(dice.log_uniform(0.7, 1.1, *shape) * size / side, _angles(dice, *shape))
+    places = places * view + _points(dice, 0.2, *shape)
+    grid = _to_pixels(places, size).view(count * LAYERS, 3, 2, size, size).permute(0, 1, 3, 4, 2)
+
+    layers = torch.cat(
+        (_recolour(textures[dice.below(len(textures), count * LAYERS)], dice), _shapes(count, side, dice)), 1
+    )
+    seen = F.grid_sample(layers, grid.flatten(1, 2), "bicubic", "reflection", align_corners=False)
+    colours, depths = seen.view(count, LAYERS, 4, 3, size, size).transpose(2, 3).split(3, 3)
+    cover = (depths + 0.5).clamp_(0, 1)
+    motions = _to_pixels(velocity * (size / 2), size).view(count, LAYERS, 2, size, size)
+
+    frames, motion = colours[:, 0], motions[:, 0]
+    for layer in range(1, LAYERS):
+        frames = frames.lerp(colours[:, layer], cover[:, layer])
+        motion = torch.where(cover[:, layer, 1] > 0.5, motions[:, layer], motion)
+    return Samples(_film(frames, time, dice), time, motion)
+
+
+def _move(time: Tensor, size: int, dice: Dice) -> tuple[Tensor, Tensor]:
+    """For each layer and frame, where each knot's content lies at `time`; and each layer's velocity at the knots."""
+    count = len(time)
+    sample, layer = (count, 1, 1, 1, 1), (count, LAYERS, 1, 1, 1)
+    slowest = 1 / size  # half a pixel
+    pace = dice.log_uniform(slowest, 2 * _FASTEST, *sample)
+    own_pace = (pace * dice.log_uniform(0.15, 2, *layer)).clamp_(max=_FASTEST)
+    moves = dice.chance(0.9, *layer) * dice.chance(0.98, *sample)
+    own_pace *= moves
+    slide = (
+        _points(dice, 0.6, *sample) * pace * dice.chance(0.7, *sample) * moves + _points(dice, 0.5, *layer) * own_pace
+    )
+    spin, shear = (_points(dice, spread, *layer) * own_pace * dice.chance(0.7, *layer) for spread in (0.2, 0.08))
+    wave, phase = _points(dice, 2.5, *layer), _angles(dice, *layer)
+    bend = _points(dice, 0.15, *layer) * own_pace.clamp(max=0.15) * dice.chance(0.5, *layer)
+
+    def velocity(place: Tensor) -> Tensor:
+        return slide + spin * place + shear * place.conj() + bend * ((wave * place).real + phase).sin()
+
+    knots = _square(_KNOTS, 1 - 1 / size, dice.device)
+    elapsed = torch.stack((-time, torch.zeros_like(time), 1 - time), 1).view(count, 1, 3, 1, 1)
+    places = knots - elapsed * slide
+    for _ in range(4):  # solves place + elapsed * velocity(place) = knot
+        places = knots - elapsed * velocity(places)
+    return places, velocity(knots)
+
+
+def _shapes(count: int, side: int, dice: Dice) -> Tensor:
+    """How deep each point of a texture lies inside its shape, in widths of the shape's soft edge."""
+    each, coarse = (count * LAYERS, 1, 1, 1), 64
+    turn = torch.polar(torch.ones(each, device=dice.device), _angles(dice, *each))
+    place = (_square(coarse, 1, dice.device) - _points(dice, 0.3, *each)) * turn
+    length = dice.log_uniform(0.1, 0.9, *each)
+    breadth = (length * dice.log_uniform(0.12, 1, *each)).clamp_(min=0.025)
+    box = torch.minimum(length - place.real.abs(), breadth - place.imag.abs())
+    ellipse = breadth * (1 - torch.hypot(place.real / length, place.imag / breadth))
+    depth = box.lerp(ellipse, dice.chance(0.6, *each))
+    for cells, roughness in ((6, 0.5), (20, 0.15)):
+        noise = F.interpolate(dice.normal(roughness, *each[:2], cells, cells), coarse, mode="bicubic")
+        depth += noise * breadth * dice.uniform(-0.5, 1, *each).clamp_(min=0)
+    depth = depth * (side / 2) / dice.log_uniform(1, 5, *each) - 1e3 * dice.chance(0.25, *each)
+    return F.interpolate(depth, side, mode="bilinear")
+
+
+def _recolour(textures: Tensor, dice: Dice) -> Tensor:
+    count = len(textures)
+    mixing = (torch.eye(3, device=dice.device) + dice.normal(0.06, count, 3, 3)) * dice.log_uniform(
+        0.5, 1.3, count, 1, 1
+    )
+    return torch.baddbmm(dice.normal(0.06, count, 1, 1), mixing / 255, textures.flatten(2).float()).view(textures.shape)
+
+
+def _film(frames: Tensor, time: Tensor, dice: Dice) -> Tensor:
+    """Drifting exposure, sensor noise and 8 bits."""
+    count, each = len(frames), (len(frames), 1, 1, 1, 1)
+    moments = torch.stack((torch.zeros_like(time), time, torch.ones_like(time)), 1).view(count, 3, 1, 1, 1)
+    exposure = 1 + moments * dice.normal(0.03, *each) * dice.chance(0.3, *each)
+    grain = dice.log_uniform(0.001, 0.015, *each) * dice.chance(0.5, *each)
+    noisy = (frames * exposure).addcmul_(dice.normal(1, *frames.shape), grain)
+    return noisy.clamp_(0, 1).mul_(255).round_().div_(255)
+
+
+def _to_pixels(knots: Tensor, size: int) -> Tensor:
+    planes = torch.stack((knots.real, knots.imag), -3).flatten(0, -4)
+    return F.interpolate(planes, size, mode="bilinear", align_corners=True)
+
+
+def _square(count: int, edge: float, device: torch.device) -> Tensor:
+    line = torch.linspace(-edge, edge, count, device=device)
+    return torch.complex(line[None], line[:, None])
+
+
+def _points(dice: Dice, deviation: float, *shape: int) -> Tensor:
+    return torch.view_as_complex(dice.normal(deviation, *shape, 2))
+
+
+def _angles(dice: Dice, *shape: int) -> Tensor:
+    return dice.uniform(0, 2 * math.pi, *shape)
