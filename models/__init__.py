@@ -6,14 +6,18 @@ from .replknet import RepLKNet
 from .sepconv import SepConv
 from .sepconv_lite import SepConvLite
 from .sepconv_plus import SepConvPlus
+from .slak import SLaK
+from .unireplknet import UniRepLKNet
 
 __all__ = [
     "Checkpoint",
     "Description",
     "RepLKNet",
+    "SLaK",
     "SepConv",
     "SepConvLite",
     "SepConvPlus",
+    "UniRepLKNet",
     "create_model",
     "load_model",
     "read_checkpoint",

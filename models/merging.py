@@ -5,8 +5,8 @@ from collections.abc import Container
 from typing import Any
 
 import torch
+from timm.layers import to_2tuple
 from torch import Tensor, nn
-from torch.nn.utils import fuse_conv_bn_weights
 
 from ..ops import DepthwiseConv2d
 
@@ -22,6 +22,10 @@ class Mergeable(nn.Module, ABC):
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         """Whether a state dict with these keys holds this layer, under `prefix`, in the merged form."""
 
+    def side_branches(self) -> list[nn.Module]:
+        """The convolutions that merging adds into a larger one."""
+        return []
+
 
 def match_merged_form(state_dict: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """Merge the layers that `state_dict` holds merged, so that it loads. Has the signature of a timm filter."""
@@ -31,6 +35,34 @@ def match_merged_form(state_dict: dict[str, Tensor], model: nn.Module) -> dict[s
     return state_dict
 
 
+@torch.no_grad()
+def fold_norm(layer: Any, bn: Any) -> nn.Identity:
+    """Fold the BatchNorm that follows a convolution or linear layer into it, and return the norm's replacement."""
+    if not isinstance(bn, nn.Identity):
+        scale, shift = _scale_and_shift(bn)
+        weight = layer.weight
+        bias = shift if layer.bias is None else shift + layer.bias * scale
+        layer.bias = nn.Parameter(bias.to(weight.dtype), weight.requires_grad)
+        weight.mul_(scale.reshape(-1, *[1] * (weight.ndim - 1)))
+    return nn.Identity()
+
+
+def _scale_and_shift(bn: Any) -> tuple[Tensor, Tensor]:
+    scale = torch.rsqrt(bn.running_var + bn.eps) * (1 if bn.weight is None else bn.weight)
+    return scale, (0 if bn.bias is None else bn.bias) - bn.running_mean * scale
+
+
+@torch.no_grad()
+def add_branch(main: Any, branch: Any) -> None:
+    """Add a parallel convolution, which may be dilated, around the centre of `main`. Both need a bias."""
+    taps = []
+    for room, size, dilation in zip(main.kernel_size, branch.kernel_size, branch.dilation, strict=True):
+        start = room // 2 - dilation * (size // 2)
+        taps.append(slice(start, room - start, dilation))
+    main.weight[:, :, *taps] += branch.weight
+    main.bias += branch.bias
+
+
 class ConvBn(Mergeable):
     """A bias-free convolution that keeps the map's size (up to its stride), BatchNorm, and optionally ReLU."""
 
@@ -38,7 +70,7 @@ class ConvBn(Mergeable):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: int = 1,
+        kernel_size: int | tuple[int, int] = 1,
         stride: int = 1,
         *,
         depthwise: bool = False,
@@ -47,7 +79,9 @@ class ConvBn(Mergeable):
     ) -> None:
         super().__init__()
         conv = DepthwiseConv2d if depthwise else nn.Conv2d
-        self.conv = conv(in_channels, out_channels, kernel_size, stride, kernel_size // 2, bias=False, **factory)
+        height, width = to_2tuple(kernel_size)
+        padding = (height // 2, width // 2)
+        self.conv = conv(in_channels, out_channels, kernel_size, stride, padding, bias=False, **factory)
         # Any: SyncBatchNorm, a frozen BatchNorm or, once folded, Identity may take its place.
         self.bn: Any = nn.BatchNorm2d(out_channels, **factory)
         self.act = nn.ReLU(inplace=True) if relu else nn.Identity()
@@ -58,15 +92,8 @@ class ConvBn(Mergeable):
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}conv.bias" in keys
 
-    @torch.no_grad()
     def reparameterize(self) -> None:
-        bn = self.bn
-        if isinstance(bn, nn.Identity):
-            return
-        self.conv.weight, self.conv.bias = fuse_conv_bn_weights(
-            self.conv.weight, None, bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
-        )
-        self.bn = nn.Identity()
+        self.bn = fold_norm(self.conv, self.bn)
 
     @torch.no_grad()
     def absorb_input_norm(self, bn: Any) -> nn.Identity:
@@ -76,8 +103,7 @@ class ConvBn(Mergeable):
         """
         self.reparameterize()
         if not isinstance(bn, nn.Identity):
-            scale = bn.weight * torch.rsqrt(bn.running_var + bn.eps)
-            shift = bn.bias - bn.running_mean * scale
+            scale, shift = _scale_and_shift(bn)
             weight = self.conv.weight
             # Not a matrix product, which autocast or TF32 would round.
             self.conv.bias = nn.Parameter(self.conv.bias + (weight.flatten(1) * shift).sum(1), weight.requires_grad)

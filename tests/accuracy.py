@@ -25,3 +25,9 @@ def assert_close_to_exact(got, want64, dtype, name="result"):
     assert error.norm() <= bound * want64.norm(), (
         f"{name} has a relative error of {error.norm() / want64.norm():.3g}, above {bound}"
     )
+
+
+def relative_error(got, want):
+    """The L2 error of a whole result, for networks, whose rounding no operator's bound describes."""
+    assert got.shape == want.shape, f"the result has shape {tuple(got.shape)}, not {tuple(want.shape)}"
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
