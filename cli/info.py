@@ -53,7 +53,7 @@ def _choices(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
         decision = dispatch.decide("auto", geometry, dtype, device)
         layer = f"{name} {'x'.join(map(str, kernel))} on {'x'.join(map(str, shape))}"
         choices[layer] = f"{decision.backend}: {decision.reason}"
-    decision = decide_sepconv("auto", dtype, device)
+    decision = decide_sepconv("auto", (1, 3, 1130, 1970), dtype, device)
     choices["sepconv"] = f"{decision.backend}: {decision.reason}"
     return choices
 

@@ -5,12 +5,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from .recomputation import wrap_enclosing_checkpoints
 
 BACKENDS = ("auto", "custom", "cudnn", "torch")
+
+
+class Decision(NamedTuple):
+    backend: str  # "custom", "cudnn" or "torch"
+    reason: str
+    forced: bool = False  # whether it is `torch` only because something better cannot run
 
 
 class _Choice(threading.local):

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import definition, layout
+from .. import layout
+from . import definition
 from .geometry import Geometry, Sizes
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .. import layout
 from ..runtime import cpp, threads
 from ..runtime.errors import KernelError
 from ..runtime.plan import ELEMENTS
-from . import layout
 from .geometry import Geometry
 
 SOURCE = Path(__file__).parent / "kernels" / "cpu_depthwise.cpp"

@@ -9,7 +9,8 @@ the settings of `torch.backends.cudnn`.
 import torch
 from torch import Tensor
 
-from . import aten, layout
+from .. import layout
+from . import aten
 from .geometry import Geometry
 
 _CUDNN = torch._C._ConvBackend.CudnnTranspose  # type: ignore[attr-defined]

@@ -3,21 +3,16 @@
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import backends
+from .. import backends, layout
+from ..backends import Decision
 from ..runtime.errors import KernelError
-from . import aten, cudnn, layout
+from . import aten, cudnn
 from .geometry import Geometry
-
-
-class Decision(NamedTuple):
-    backend: str  # "custom", "cudnn" or "torch"
-    reason: str
-    forced: bool = False  # whether it is `torch` only because something better cannot run
 
 
 @cache

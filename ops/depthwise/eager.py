@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backends
-from . import arguments, definition, layout, operator
+from .. import backends, layout, modes
+from . import arguments, definition, operator
 from .dispatch import Convolution
 from .geometry import Sizes
 
@@ -94,7 +94,7 @@ def depthwise_conv(
     """`input` has a batch axis."""
     device_type = "cuda" if input.is_cuda else input.device.type
     if torch.is_autocast_enabled(device_type):
-        input, weight, bias = operator.autocast(device_type, input, weight, bias)
+        input, weight, bias = modes.autocast(device_type, input, weight, bias)
     signature = (
         (input.shape, input.stride(), input.dtype, input.device),
         (weight.shape, weight.dtype, weight.device),

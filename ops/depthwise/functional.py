@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from .. import backends
-from . import arguments, definition, eager, layout, operator
+from .. import backends, layout
+from ..modes import is_exporting, is_transformed
+from . import arguments, definition, eager, operator
 from .arguments import PerAxis
 
 
@@ -81,16 +81,6 @@ def _depthwise_conv(
     return _traceable(input, weight, bias, stride, padding, dilation, backend)
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is active. Registered operators cannot serve those."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _is_exporting() -> bool:
-    # In PyTorch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
-    return torch.compiler._is_exporting_flag
-
-
 def _traceable(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, backend: str
 ) -> Tensor:
@@ -104,7 +94,7 @@ def _traceable(
         return _by_definition(input, weight, bias, options, backend, "torch.func or forward-mode differentiation")
     # An exported graph holds only PyTorch's operators unless ours were asked for. So does a compiled one under
     # `torch`, unless it has to report that it ran.
-    if (_is_exporting() and backend in ("auto", "torch")) or (
+    if (is_exporting() and backend in ("auto", "torch")) or (
         torch.compiler.is_compiling() and backend == "torch" and not backends.is_recording()
     ):
         return definition.depthwise_conv(input, weight, bias, *options)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import layout
+from .. import layout
 from .functional import depthwise_conv2d, depthwise_conv3d, is_transformed
 
 

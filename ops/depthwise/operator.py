@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from .. import backends
-from . import arguments, layout
+from .. import backends, layout, modes
+from . import arguments
 from .dispatch import Convolution
 from .geometry import Geometry, Sizes
 
@@ -43,17 +43,6 @@ def bias_gradient(grad_output: Tensor) -> Tensor:
         return grad_output.sum(axes)
     # The CPU's half-precision sums round their partial results.
     return grad_output.sum(axes, dtype=torch.float32).to(grad_output.dtype)
-
-
-def autocast(device_type: str, *tensors: Any) -> list:
-    """Casts as autocast does for PyTorch's convolutions. What is not a tensor passes through."""
-    dtype = torch.get_autocast_dtype(device_type)
-    return [
-        tensor.to(dtype=dtype)
-        if isinstance(tensor, Tensor) and tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point()
-        else tensor
-        for tensor in tensors
-    ]
 
 
 def _geometry(shapes: Shapes, stride: Sizes, padding: Sizes | None, dilation: Sizes, channels_last: bool) -> Geometry:
@@ -188,16 +177,6 @@ def _register(operator: Any, run: Callable, fake: Callable, differentiate: Calla
     register_flop_formula(operator.overloadpacket)(flops)
 
 
-def _register_autocast(device_type: str) -> None:
-    """`torch.library.register_autocast` fixes one dtype, where a convolution follows the region's."""
-
-    def cast_and_run(*operands: Any) -> Tensor:
-        with torch._C._DisableAutocast():
-            return forward(*autocast(device_type, *operands))
-
-    _library.impl(forward, cast_and_run, f"Autocast{device_type.upper()}")
-
-
 _register(forward, _run_forward, _fake_forward, _differentiate_forward, _forward_flops)
 _register(
     input_gradient, _run_input_gradient, _fake_input_gradient, _differentiate_input_gradient, _input_gradient_flops
@@ -205,5 +184,4 @@ _register(
 _register(
     weight_gradient, _run_weight_gradient, _fake_weight_gradient, _differentiate_weight_gradient, _weight_gradient_flops
 )
-for _device_type in ("cpu", "cuda", "mps", "xpu"):
-    _register_autocast(_device_type)
+modes.register_autocast(_library, forward)

@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends
-from ..depthwise.functional import is_transformed
-from ..depthwise.operator import autocast
+from ..modes import autocast, is_exporting, is_transformed
 from . import arguments, definition, operator
 
 
@@ -28,8 +27,7 @@ def sepconv(input: Tensor, vertical: Tensor, horizontal: Tensor, *, backend: str
         return _by_definition(operands, backend, "torch.jit.trace")
     if is_transformed():
         return _by_definition(operands, backend, "torch.func or forward-mode differentiation")
-    # In PyTorch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
-    if torch.compiler._is_exporting_flag and backend != "custom":
+    if is_exporting() and backend != "custom":
         return _by_definition(operands, backend, "torch.export")
     return operator.forward(input, vertical, horizontal, operator.is_channels_last(input), backend)
 

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from .. import backends
-from ..depthwise import layout
-from ..depthwise.operator import autocast
+from .. import backends, layout, modes
 from . import arguments, dispatch
 
 _library = torch.library.Library("widekernel", "FRAGMENT")
@@ -76,17 +74,6 @@ class _Pass:
         return 2 * prod(shapes["output"]) * (rows * columns + (columns if self.result == "horizontal" else rows))
 
 
-def _register_autocast(device_type: str) -> None:
-    """`torch.library.register_autocast` fixes one dtype, where a convolution follows the region's."""
-
-    def cast_and_run(*operands: Any) -> Tensor:
-        with torch._C._DisableAutocast():
-            return forward(*autocast(device_type, *operands))
-
-    _library.impl(forward, cast_and_run, f"Autocast{device_type.upper()}")
-
-
 _PASSES = {role: _Pass(role) for role in arguments.ROLES}
 forward = _PASSES["output"].operator
-for _device_type in ("cpu", "cuda", "mps", "xpu"):
-    _register_autocast(_device_type)
+modes.register_autocast(_library, forward)

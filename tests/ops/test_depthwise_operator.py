@@ -15,7 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from widekernel import ops
-from widekernel.ops.depthwise import layout, operator
+from widekernel.ops import layout
+from widekernel.ops.depthwise import operator
 from widekernel.ops.depthwise.dispatch import Convolution
 
 LARGE = Case("13x13", (3, 8, 14, 12), 13)

@@ -235,10 +235,11 @@ def test_unknown_backend():
         ops.sepconv(*draw(SMALL)[:3], backend="fast")
 
 
-def test_cuda_has_only_the_definition():
-    assert dispatch.decide("auto", torch.float16, torch.device("cuda")).backend == "torch"
-    with pytest.raises(ops.KernelError, match="no sepconv kernel for cuda"):
-        dispatch.decide("custom", torch.float16, torch.device("cuda"))
+def test_other_devices_have_only_the_definition():
+    call = ((1, 3, 8, 8), torch.float16, torch.device("mps"))
+    assert dispatch.decide("auto", *call).backend == "torch"
+    with pytest.raises(ops.KernelError, match="no kernels for mps"):
+        dispatch.decide("custom", *call)
 
 
 def test_failed_build_falls_back_with_one_notice(monkeypatch, notices):

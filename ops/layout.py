@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .geometry import Sizes
+Sizes = tuple[int, ...]
 
 _ALIGNMENT = 16
 

@@ -1,0 +1,42 @@
+"""The modes of PyTorch that change how an operator must run: autocast, function transforms and export."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def autocast(device_type: str, *tensors: Any) -> list:
+    """Casts as autocast does for PyTorch's convolutions. What is not a tensor passes through."""
+    dtype = torch.get_autocast_dtype(device_type)
+    return [
+        tensor.to(dtype=dtype)
+        if isinstance(tensor, Tensor) and tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point()
+        else tensor
+        for tensor in tensors
+    ]
+
+
+def register_autocast(library: torch.library.Library, operator: Any) -> None:
+    """`torch.library.register_autocast` fixes one dtype, where a convolution follows the region's."""
+
+    def register(device_type: str) -> None:
+        def cast_and_run(*operands: Any) -> Tensor:
+            with torch._C._DisableAutocast():
+                return operator(*autocast(device_type, *operands))
+
+        library.impl(operator, cast_and_run, f"Autocast{device_type.upper()}")
+
+    for device_type in ("cpu", "cuda", "mps", "xpu"):
+        register(device_type)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active. Registered operators cannot serve those."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    # In PyTorch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
+    return torch.compiler._is_exporting_flag

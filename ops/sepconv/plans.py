@@ -1,0 +1,127 @@
+"""Which CUDA kernel runs a pass of separable convolution, and how it is launched. Nothing here needs a GPU."""
+
+import struct
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..runtime.plan import ELEMENTS, Card, Launch, Variant, ceil_div, divisors
+
+_KERNELS = Path(__file__).parent / "kernels"
+_GROUP = 4  # the most channels that a thread works on at once
+_SHORT, _LONG = 9, 64  # taps: up to the first, loops are unrolled; up to the second, a filter fits in registers
+
+
+class Problem(NamedTuple):
+    """One call. The strides are those of the output, the input, the vertical and the horizontal filters."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # of the output
+    taps: tuple[int, int]  # vertical, horizontal
+    strides: tuple[tuple[int, ...], ...]
+    alignment: int  # the most bytes, up to 16, that the rows of both filters can be moved in
+    input_alignment: int
+
+    @property
+    def channel_groups(self) -> int:
+        return ceil_div(self.shape[1], _GROUP)
+
+    @property
+    def group_channels(self) -> int:
+        return ceil_div(self.shape[1], self.channel_groups)
+
+
+class Tiling(NamedTuple):
+    """The settings of tiled.cuh."""
+
+    rows: int
+    split: int
+    vector: int
+    warps: int
+    blocks: int
+    ahead: int
+
+
+@lru_cache(maxsize=4096)
+def choose(result: str, problem: Problem, card: Card) -> Launch:
+    """The launch that writes `result`, one of `arguments.ROLES`."""
+    if result == "input":
+        return input_gradient(problem)
+    # A filter's gradient is a sum over all channels, which the faster kernels must hold at once.
+    if (
+        problem.dtype != torch.float64
+        and max(problem.taps) <= _LONG
+        and (result == "output" or problem.channel_groups == 1)
+    ):
+        launch = tiled(result, problem, _tiling(problem))
+        if launch.shared_bytes <= card.shared_bytes:
+            return launch
+    return direct(result, problem)
+
+
+def direct(result: str, problem: Problem) -> Launch:
+    if result == "output":
+        return _launch("direct_forward", problem, (8, 32), 256, 0, problem.channel_groups)
+    length = problem.taps[result == "horizontal"]
+    groups = ceil_div(length, 8)
+    settings = {"vertical": result == "vertical", "taps": ceil_div(length, groups), "channels": 1}
+    return _launch("direct_filter_gradient", problem, (8, 32), 256, 0, groups, **settings)
+
+
+def input_gradient(problem: Problem, rows: int = 4, warps: int = 4) -> Launch:
+    height, width = problem.shape[2:]
+    covered = (height + problem.taps[0] - 1, width + problem.taps[1] - 1)
+    settings = {"rows": rows, "short": max(problem.taps) <= _SHORT}
+    tile = (warps * rows, 32)
+    return _launch("input_gradient", problem, tile, 32 * warps, 0, problem.channel_groups, covered, **settings)
+
+
+def _tiling(problem: Problem) -> Tiling:
+    down, across = problem.taps
+    ahead = down + 3 if down <= _SHORT else 2
+    if across <= 16:
+        return Tiling(rows=4, split=1, vector=1, warps=4, blocks=4, ahead=ahead)
+    return Tiling(rows=4, split=2 if across <= 32 else 4, vector=1, warps=8, blocks=2, ahead=ahead)
+
+
+def tiled(result: str, problem: Problem, tiling: Tiling) -> Launch:
+    down, across = problem.taps
+    height = tiling.warps // tiling.split * tiling.rows
+    turn = tiling.split * tiling.vector
+    pitch = 32 - tiling.vector + ceil_div(across + tiling.vector - 1, turn) * turn
+    shared_bytes = 4 * (height + down - 1) * problem.group_channels * pitch
+    kernel = "tiled_forward" if result == "output" else f"tiled_{result}_gradient"
+    threads = 32 * tiling.warps
+    return _launch(kernel, problem, (height, 32), threads, shared_bytes, problem.channel_groups, **tiling._asdict())
+
+
+def _launch(
+    kernel: str,
+    problem: Problem,
+    tile: tuple[int, int],
+    threads: int,
+    shared_bytes: int,
+    groups: int,
+    covered: tuple[int, ...] = (),
+    /,
+    **settings: int,
+) -> Launch:
+    """One block for each sample, group, and tile of `covered`, which is the output's size unless given."""
+    settings = {"v_taps": problem.taps[0], "h_taps": problem.taps[1], "channels": problem.group_channels, **settings}
+    numbers = ((name.upper(), int(value)) for name, value in settings.items())
+    variant = Variant(_KERNELS / f"sepconv_{kernel}.cu", (("ELEMENT", ELEMENTS[problem.dtype]), *numbers))
+    down, across = map(ceil_div, covered or problem.shape[2:], tile)
+    stride_words = struct.unpack("32i", struct.pack("16q", *(step for steps in problem.strides for step in steps)))
+    sizes = (
+        *problem.shape[1:],
+        tile[0],
+        *divisors(groups, across, down),
+        problem.alignment,
+        problem.input_alignment,
+        0,
+    )
+    return Launch(
+        variant, (problem.shape[0] * groups * down * across, 1, 1), threads, shared_bytes, stride_words + sizes
+    )

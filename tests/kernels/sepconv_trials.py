@@ -1,0 +1,62 @@
+"""Separable convolutions that together take every path of the CUDA kernels."""
+
+from typing import NamedTuple
+
+import torch
+from emulator import CARDS
+from sepconv_cases import LAYOUTS, draw
+from torch import bfloat16, float16, float32, float64
+from widekernel.ops.runtime.plan import Card
+from widekernel.ops.sepconv import cuda
+
+from .dry_run import RecordingGpu
+
+# In the order of `sepconv_cases.NAMES`, each with the places of its operands and its result in what `draw` gives.
+PASSES = {
+    "forward": (0, 1, 2, 3),
+    "input_gradient": (3, 1, 2, 0),
+    "vertical_gradient": (3, 0, 2, 1),
+    "horizontal_gradient": (3, 0, 1, 2),
+}
+ONE = Card(90, 1, CARDS[90].shared_bytes)  # here a block takes as many rows as it would of a large picture
+
+
+class Trial(NamedTuple):
+    name: str
+    case: tuple[int, ...]  # batch, channels, height, width, vertical taps, horizontal taps
+    dtype: torch.dtype
+    layout: str = "contiguous"
+    card: Card = ONE
+
+    def __str__(self):
+        return f"{self.name}-{str(self.dtype).removeprefix('torch.')}-{self.layout}".replace(" ", "_")
+
+    def tensors(self):
+        return draw(self.case, self.dtype)
+
+    def run(self, name, tensors, gpu):
+        """Takes and gives CPU tensors."""
+        *operands, like = (tensors[place] for place in PASSES[name])
+        result = gpu.empty(like.shape, self.dtype, self.layout == "channels last")
+        getattr(cuda, name)(*(LAYOUTS[self.layout](tensor.to(result.device)) for tensor in operands), result, gpu=gpu)
+        return result if result.is_meta else result.cpu()
+
+    def launches(self):
+        gpu, tensors = RecordingGpu(self.card), draw(self.case, self.dtype, "meta")
+        for name in PASSES:
+            self.run(name, tensors, gpu)
+        return gpu.launches
+
+    def variants(self):
+        return {launch.variant for launch in self.launches()}
+
+
+SEPCONV = [
+    Trial("short", (2, 3, 21, 37, 7, 7), float32, "channel slice"),
+    Trial("fewer taps than rows", (2, 2, 6, 35, 2, 1), bfloat16, "permuted"),
+    Trial("unequal", (1, 1, 18, 9, 12, 20), float32, "cropped"),
+    Trial("51 taps", (1, 3, 10, 35, 51, 51), float32),
+    Trial("groups with a tail", (2, 7, 9, 34, 3, 11), float16, "channels last"),
+    Trial("too long", (2, 2, 9, 33, 3, 70), float32, "sliced"),
+    Trial("double", (1, 5, 9, 7, 10, 3), float64, "expanded"),
+]
