@@ -134,7 +134,7 @@ class Clip:
             previous = small
 
     def middles(self, gap: int) -> NDArray[np.int64]:
-        """The frames with no cut, repeat or lost frame within `gap`, and midway in time between the two that far off."""
+        """The frames with no cut, repeat or loss within `gap`, and midway in time between the two that far off."""
         if len(self) <= 2 * gap:
             return np.zeros(0, np.int64)
         nearby = sliding_window_view(np.pad(self.changes, _NEARBY), 2 * _NEARBY + 1).max(1)
