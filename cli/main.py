@@ -7,6 +7,7 @@ import sys
 SUBCOMMANDS = {
     "train": "train a model",
     "eval": "score a checkpoint",
+    "interpolate": "raise a video's frame rate, or make the image between two",
     "bench": "time operators and models on each backend",
     "info": "show versions, devices, compilers and the kernel cache",
 }
@@ -16,7 +17,7 @@ _USER_ERRORS = (ValueError, OSError, RuntimeError, FloatingPointError)
 
 
 def _usage() -> str:
-    rows = "\n".join(f"  {name:<7}{summary}" for name, summary in SUBCOMMANDS.items())
+    rows = "\n".join(f"  {name:<13}{summary}" for name, summary in SUBCOMMANDS.items())
     return f"usage: widekernel COMMAND [ARGUMENTS]\n\n{rows}\n\n`widekernel COMMAND --help` lists the arguments."
 
 

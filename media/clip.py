@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:  # refusals should not wait for PyTorch
+    from torch import Tensor
 
 UNSPECIFIED = 2  # in H.273's numbering of matrices, primaries and transfer curves
 RGB, BT709, BT601 = 0, 1, 6
@@ -14,7 +16,7 @@ LIMITED_RANGE, FULL_RANGE = 1, 2
 class Frame:
     """RGB in [0, 1], float32 and shaped (3, height, width), shown from `time` for `duration` seconds."""
 
-    pixels: Tensor
+    pixels: "Tensor"
     time: Fraction
     duration: Fraction
 

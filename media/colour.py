@@ -1,22 +1,19 @@
-"""Converts between decoded frames and RGB tensors.
+"""Converts between stored planes and RGB tensors, on any device.
 
 The arithmetic is done here because a round trip through swscale moves values by a level, and its white is 0.996.
-Chroma is repeated on the way in and averaged on the way out, so that colours inside the RGB cube come back exactly.
+Chroma is repeated on the way in and averaged on the way out, and RGB is not clipped, so planes come back exactly.
+Nothing is a matrix product, which a lowered float32 matmul precision would round.
 """
-
-import re
-import struct
-from fractions import Fraction
 
 import av
 import numpy as np
 import torch
 import torch.nn.functional as F
-from av.video.plane import VideoPlane
 from numpy.typing import NDArray
 from torch import Tensor
 
 from .clip import BT601, BT709, FULL_RANGE, Colour
+from .planes import CHROMA_STEPS, Planes
 
 # The shares of red and blue in luma, by matrix tag.
 _LUMA = {
@@ -28,83 +25,56 @@ _LUMA = {
     9: (0.2627, 0.0593),
     10: (0.2627, 0.0593),
 }
-CHROMA_STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1)}  # rows and columns of pixels to a chroma sample
-_PLANAR = re.compile(r"yuv[aj]?(420|422|444)p(\d+le)?")
-
-
-def planar_format(chroma: str, depth: int) -> str:
-    return f"yuv{chroma}p" + (f"{depth}le" if depth > 8 else "")
-
-
-def colour_of(frame: av.VideoFrame) -> Colour:
-    layout = frame.format
-    bits = max(component.bits for component in layout.components)
-    if layout.is_rgb or layout.has_palette or len(layout.components) < 3:
-        chroma = "rgb"
-    else:
-        chroma = "444" if layout.chroma_width(4) == 4 else "422" if layout.chroma_height(4) == 4 else "420"
-    return Colour(
-        depth=next((depth for depth in (8, 9, 10, 12, 14) if bits <= depth), 16),
-        chroma=chroma,
-        matrix=frame.colorspace,
-        range=FULL_RANGE if layout.name.startswith("yuvj") else frame.color_range,
-        primaries=frame.color_primaries,
-        transfer=frame.color_trc,
-    )
-
-
-def mastering_display(data: bytes) -> str | None:
-    """Spell out an AVMasteringDisplayMetadata."""
-    *numbers, has_primaries, has_luminance = struct.unpack_from("22i", data)
-    if not (has_primaries and has_luminance):
-        return None
-    values = [Fraction(top, bottom or 1) for top, bottom in zip(numbers[::2], numbers[1::2], strict=True)]
-    red, green, blue, white = (f"({round(values[i] * 50000)},{round(values[i + 1] * 50000)})" for i in (0, 2, 4, 6))
-    return f"G{green}B{blue}R{red}WP{white}L({round(values[9] * 10000)},{round(values[8] * 10000)})"
 
 
 def to_rgb(frame: av.VideoFrame) -> Tensor:
     """Return float32 RGB in [0, 1], shaped (3, height, width)."""
-    colour = colour_of(frame)
+    return planes_to_rgb(Planes.of(frame)).clamp_(0, 1)
+
+
+def planes_to_rgb(planes: Planes, device: torch.device | str = "cpu", step: int = 1) -> Tensor:
+    """Return float32 RGB from 0 for black to 1 for white, shaped (3, height, width). Video can exceed that range.
+
+    A `step` skips rows and columns, for a preview.
+    """
+    colour = planes.colour
+    # Whole numbers cross to the device: they are an eighth of the bytes.
+    arrays = [torch.from_numpy(np.ascontiguousarray(array[::step, ::step])).to(device) for array in planes.arrays]
     if colour.chroma == "rgb":
-        name, white = ("rgb48le", 65535) if colour.depth > 8 else ("rgb24", 255)
-        packed = frame.to_ndarray(format=name)
-        return torch.from_numpy(packed.transpose(2, 0, 1).astype(np.float32, order="C")) / white
-    if not _PLANAR.fullmatch(frame.format.name):
-        frame = frame.reformat(format=planar_format(colour.chroma, colour.depth))
-    luma, *chroma = (torch.from_numpy(_view(plane, colour.depth).astype(np.float32)) for plane in frame.planes[:3])
+        return arrays[0].float().permute(2, 0, 1).contiguous().div_(65535 if colour.depth > 8 else 255)
+    luma, first, second = (array.float() for array in arrays)
     black, luma_span, grey, chroma_span = _levels(colour)
-    to_colours = np.linalg.inv(_rgb_to_yuv(colour, frame.width, frame.height))[:, 1:] / chroma_span
-    first, second = chroma[0].sub_(grey), chroma[1].sub_(grey)
+    to_colours = np.linalg.inv(_rgb_to_yuv(colour, *planes.size))[:, 1:] / chroma_span
+    first, second = first.sub_(grey), second.sub_(grey)
     offsets = torch.stack([torch.add(first * u, second, alpha=v) for u, v in to_colours.tolist()])
     rows, columns = CHROMA_STEPS[colour.chroma]
     if columns > 1:
-        offsets = F.interpolate(offsets[None], scale_factor=(rows, columns))[0, :, : frame.height, : frame.width]
-    return offsets.add_(luma.sub_(black).div_(luma_span)).clamp_(0, 1).contiguous()
+        height, width = luma.shape
+        offsets = F.interpolate(offsets[None], scale_factor=(rows, columns))[0, :, :height, :width]
+    return offsets.add_(luma.sub_(black).div_(luma_span)).contiguous()
 
 
-def from_rgb(pixels: Tensor, colour: Colour) -> av.VideoFrame:
-    """The inverse of `to_rgb`. Values outside [0, 1] are clipped."""
-    pixels = pixels.clamp(0, 1)
-    _, height, width = pixels.shape
+def rgb_to_planes(pixels: Tensor, colour: Colour) -> Planes:
+    """The inverse of `planes_to_rgb`, computed where `pixels` lie. What `colour` cannot hold is clipped."""
+    pixels = pixels.detach().float()
     if colour.chroma == "rgb":
-        dtype, name = ("<u2", "rgb48le") if colour.depth > 8 else ("u1", "rgb24")
-        packed = pixels.mul_(np.iinfo(dtype).max).round_().permute(1, 2, 0).numpy().astype(dtype, order="C")
-        frame = av.VideoFrame.from_ndarray(packed, format=name)
-    else:
-        frame = av.VideoFrame(width, height, planar_format(colour.chroma, colour.depth))
-        black, luma_span, grey, chroma_span = _levels(colour)
-        coarse = _subsample(pixels, *CHROMA_STEPS[colour.chroma])
-        planes = ((pixels, black, luma_span), (coarse, grey, chroma_span), (coarse, grey, chroma_span))
-        matrix = _rgb_to_yuv(colour, width, height)
-        for plane, weights, (rgb, zero, span) in zip(frame.planes, matrix, planes, strict=True):
-            # Not a matrix product, which a lowered float32 matmul precision would round.
-            red, green, blue = (weights * span).tolist()
-            values = (rgb[0] * red).add_(rgb[1], alpha=green).add_(rgb[2], alpha=blue).add_(zero)
-            _view(plane, colour.depth)[:] = values.round_().clamp_(0, 2**colour.depth - 1).numpy()
-    frame.colorspace, frame.color_range = colour.matrix, colour.range
-    frame.color_primaries, frame.color_trc = colour.primaries, colour.transfer
-    return frame
+        depth = 16 if colour.depth > 8 else 8
+        return Planes((_whole(pixels.permute(1, 2, 0) * (2**depth - 1), depth),), colour)
+    _, height, width = pixels.shape
+    black, luma_span, grey, chroma_span = _levels(colour)
+    coarse = _subsample(pixels, *CHROMA_STEPS[colour.chroma])
+    components = ((pixels, black, luma_span), (coarse, grey, chroma_span), (coarse, grey, chroma_span))
+    arrays = []
+    for weights, (rgb, zero, span) in zip(_rgb_to_yuv(colour, width, height), components, strict=True):
+        red, green, blue = (weights * span).tolist()
+        values = (rgb[0] * red).add_(rgb[1], alpha=green).add_(rgb[2], alpha=blue).add_(zero)
+        arrays.append(_whole(values, colour.depth))
+    return Planes(tuple(arrays), colour)
+
+
+def _whole(values: Tensor, depth: int) -> NDArray:
+    values = values.round_().clamp_(0, 2**depth - 1)
+    return values.to(torch.uint16 if depth > 8 else torch.uint8, memory_format=torch.contiguous_format).cpu().numpy()
 
 
 def _subsample(pixels: Tensor, rows: int, columns: int) -> Tensor:
@@ -117,11 +87,6 @@ def _subsample(pixels: Tensor, rows: int, columns: int) -> Tensor:
     if rows > 1:
         pixels = pixels[:, 0::2] + pixels[:, 1::2]
     return (pixels[..., 0::2] + pixels[..., 1::2]).div_(rows * columns)
-
-
-def _view(plane: VideoPlane, depth: int) -> NDArray:
-    values = np.frombuffer(memoryview(plane), "<u2" if depth > 8 else "u1")
-    return values.reshape(plane.height, -1)[:, : plane.width]
 
 
 def _levels(colour: Colour) -> tuple[int, int, int, int]:

@@ -1,88 +1,59 @@
 """Reads a folder of images as a clip."""
 
-import re
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
 from fractions import Fraction
 from os import PathLike
 from pathlib import Path
 
-import av
-import numpy as np
-import torch
-from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from .clip import Colour, Frame, Picture, Timing
-from .colour import to_rgb
-from .limits import check_size, positive_fraction
+from .colour import planes_to_rgb
+from .limits import frame_rate
 from .notices import Notices
-
-SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+from .planes import StoredFrame
+from .stills import inspect_stills, list_stills, read_still
 
 
 class FolderReader:
-    """Iterates over a folder's images in numeric order, `fps` to the second. Their sizes are checked at once."""
+    """Iterates over a folder's images in numeric order, or over a list of images, `fps` to the second.
 
-    def __init__(self, path: str | PathLike[str], fps: Fraction | float | str, notices: Notices | None = None) -> None:
-        self.path = Path(path)
+    Their sizes are checked at once.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str] | Sequence[str | PathLike[str]],
+        fps: Fraction | float | str,
+        notices: Notices | None = None,
+    ) -> None:
         self.notices = Notices() if notices is None else notices
-        rate = positive_fraction("fps", fps)
-        visible = (file for file in self.path.iterdir() if not file.name.startswith(".") and not file.is_dir())
-        self.files = sorted((file for file in visible if file.suffix.lower() in SUFFIXES), key=_numeric_order)
-        if not self.files:
-            raise ValueError(f"{self.path} holds no frames ({', '.join(SUFFIXES)})")
-        width, height, depth = self._inspect(self.files[0])
-        for file in self.files[1:]:
-            other = self._inspect(file)
-            if other[:2] != (width, height):
-                raise ValueError(f"{file} is {other[0]}x{other[1]}, but {self.files[0].name} is {width}x{height}")
-            depth = max(depth, other[2])
-        self.picture = Picture(width, height, Colour(depth=depth))
+        rate = frame_rate("fps", fps)
+        if isinstance(path, str | PathLike):
+            self.path, self.files = Path(path), list_stills(Path(path))
+        else:
+            self.files = [Path(file) for file in path]
+            self.path = self.files[0]
+        still = inspect_stills(self.files)
+        if still.transparent:
+            self.notices.add(f"{self.path}: transparency is left out")
+        self.profile = still.profile
+        self.picture = Picture(still.width, still.height, Colour(depth=still.depth))
         self.timing = Timing(rate, 1 / rate, Fraction(0), len(self.files) / rate, len(self.files))
 
     def __iter__(self) -> Generator[Frame, None, None]:
-        for index, file in enumerate(self.files):
-            yield Frame(read_image(file), index * self.timing.tick, self.timing.tick)
+        for frame in self.stored():
+            yield Frame(planes_to_rgb(frame.planes), frame.time, frame.duration)
 
-    def _inspect(self, file: Path) -> tuple[int, int, int]:
-        with _opened(file) as image:
-            width, height = image.size
-            if image.has_transparency_data:
-                self.notices.add(f"{self.path}: transparency is left out")
-            if _is_deep(image):
-                return width, height, 16
-            # A PNG would be decoded whole in search of late EXIF data.
-            tagged = image.format != "PNG" or "exif" in image.info
-            if tagged and image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4:
-                width, height = height, width
-            return width, height, 8
+    def stored(self) -> Generator[StoredFrame, None, None]:
+        """The same frames, not converted to floating point."""
+        for index, file in enumerate(self.files):
+            planes = read_still(file)
+            if planes.size != (self.picture.width, self.picture.height):
+                raise ValueError(f"{file} decodes to {planes.size[0]}x{planes.size[1]}, unlike the other frames")
+            yield StoredFrame(planes, index * self.timing.tick, self.timing.tick)
 
 
 def read_image(path: Path) -> Tensor:
     """Return float32 RGB in [0, 1], shaped (3, height, width)."""
-    with _opened(path) as image:
-        if _is_deep(image):  # Pillow would keep only 8 bits
-            with path.open("rb") as file, av.open(file, "r") as container:
-                return to_rgb(next(container.decode(video=0)))
-        packed = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
-    return torch.from_numpy(packed.transpose(2, 0, 1).astype(np.float32, order="C")) / 255
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            check_size(path, *image.size)
-            yield image
-    except (OSError, SyntaxError, StopIteration, Image.DecompressionBombError, av.FFmpegError) as error:
-        raise ValueError(f"{path} cannot be read as an image: {error}") from error
-
-
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith("I") or any(re.search(";16[BLN]", str(tile)) for tile in getattr(image, "tile", ()))
-
-
-def _numeric_order(file: Path) -> tuple[list[int | str], str]:
-    parts = re.split(r"(\d+)", file.stem.lower())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], file.name
+    return planes_to_rgb(read_still(path))

@@ -6,8 +6,8 @@ from pathlib import Path
 import av
 
 from .clip import BT709, FULL_RANGE, LIMITED_RANGE, RGB, Colour, Picture
-from .colour import CHROMA_STEPS, planar_format
 from .notices import Notices
+from .planes import CHROMA_STEPS, planar_format
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,14 @@ def choose_codec(path: Path, codec: str | None, depth: int) -> str:
     return codec
 
 
+def check_crf(codec: str, crf: int | None) -> None:
+    allowed = CODECS[codec].crf
+    if crf is not None and allowed is None:
+        raise ValueError(f"codec {codec} takes no crf")
+    if crf is not None and allowed is not None and crf not in allowed:
+        raise ValueError(f"crf must be a whole number from {allowed[0]} to {allowed[-1]} for {codec}, not {crf!r}")
+
+
 def choose_colour(codec: str, picture: Picture, notices: Notices) -> tuple[Colour, str]:
     """Return how the frames will be stored, and the name of that pixel format."""
     colour = picture.colour
@@ -103,13 +111,9 @@ def choose_colour(codec: str, picture: Picture, notices: Notices) -> tuple[Colou
 def encoder_options(codec: str, crf: int | None, colour: Colour, notices: Notices) -> dict[str, str]:
     entry = CODECS[codec]
     options = dict(entry.options)
-    if entry.crf is None:
-        if crf is not None:
-            raise ValueError(f"codec {codec} takes no crf")
-    elif crf is None or crf in entry.crf:
+    check_crf(codec, crf)
+    if entry.crf is not None:
         options["crf"] = str(entry.default_crf if crf is None else crf)
-    else:
-        raise ValueError(f"crf must be a whole number from {entry.crf[0]} to {entry.crf[-1]} for {codec}, not {crf!r}")
     values = (colour.mastering_display, colour.light_level)
     if any(values):
         names = {

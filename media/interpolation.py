@@ -1,4 +1,4 @@
-"""File in, file out: retimes a video with the frames that a callable makes."""
+"""File in, file out: retimes a video, or fills in between two images, with the frames that a callable makes."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -8,23 +8,28 @@ from dataclasses import dataclass
 from fractions import Fraction
 from os import PathLike
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from .clip import Frame
+from .clip import Colour, Timing
+from .colour import planes_to_rgb
 from .cuts import is_cut, thumbnail
 from .folder_reader import FolderReader
-from .limits import positive_fraction
+from .folder_writer import FolderWriter
+from .making import Between, Maker
 from .notices import Notices
-from .publishing import check_output
-from .retiming import Number, Retiming
+from .planes import Planes, StoredFrame
+from .publishing import published
+from .request import Name, Source, check_image_request, check_video_request, is_frames, writes_folder
+from .retiming import Number, Retiming, Slot
+from .stills import deepest, write_still
 from .video_reader import VideoReader
 from .video_writer import VideoWriter
 
-Between = Callable[[Tensor, Tensor, float], Tensor]
-_Pair = tuple[Frame, Frame | None]
-_BACKLOG = 2  # frames that wait on each side of the callable
+DEFAULT_SOURCE_FPS = 25
+_PREVIEW_SIDE = 192  # the least rows and columns that the search for cuts reads
+_BACKLOG = 4  # frames that wait on each side of the callable
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,15 @@ class Summary:
     notices: tuple[str, ...]
 
 
+class _Pair(NamedTuple):
+    first: StoredFrame
+    second: StoredFrame
+    kind: Literal["motion", "repeat", "cut", "end"]
+
+
 def interpolate_video(
-    source: str | PathLike[str],
-    output: str | PathLike[str],
+    source: Source,
+    output: Name,
     between: Between,
     *,
     factor: Number | None = None,
@@ -52,77 +63,134 @@ def interpolate_video(
     overwrite: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Summary:
-    """Write `source`, a video or a folder of frames at `source_fps`, to `output` at a new rate or speed.
+    """Write `source` to `output` at a new rate or speed.
 
-    `between(first, second, time)` gets two neighbouring frames, which it must not change, and a time strictly between
-    0 and 1. Frames are float32 RGB in [0, 1], shaped (3, height, width). It and `progress(done, total)` run on the
-    calling thread, while two others decode and encode.
+    `source` is a video, or else a folder or a list of images shown at `source_fps`. `output` is a video, or with a
+    trailing slash a folder of frames.
+
+    `between` is a `models.FrameInterpolator`, or any `between(first, second, time)`. It gets two neighbouring frames,
+    which it must not change, and a time strictly between 0 and 1. Frames are float32 RGB from 0 for black to 1 for
+    white, shaped (3, height, width). It and `progress(done, total)` run on the calling thread, while two others decode
+    and encode.
     """
-    source, output, notices = Path(source), Path(output), Notices()
-    check_output(output, source, overwrite)
-    reader = _open(source, source_fps, notices)
-    retiming = Retiming(reader.timing, factor=factor, fps=fps, slow=slow)
-    writer = VideoWriter(
-        output,
-        reader.picture,
-        retiming.output,
-        source=source if isinstance(reader, VideoReader) else None,
-        stretch=retiming.stretch,
-        codec=codec,
-        crf=crf,
+    check_video_request(
+        source, output, factor=factor, fps=fps, slow=slow, source_fps=source_fps, codec=codec, crf=crf,
         overwrite=overwrite,
-        notices=notices,
-    )
+    )  # fmt: skip
+    notices, to_folder = Notices(), writes_folder(source, output)
+    reader: VideoReader | FolderReader
+    if isinstance(source, str | PathLike) and not is_frames(source):
+        reader = VideoReader(source, notices)
+    else:
+        reader = FolderReader(source, DEFAULT_SOURCE_FPS if source_fps is None else source_fps, notices)
+        if source_fps is None and (fps is not None or not to_folder):
+            notices.add(f"the frames are taken to be {DEFAULT_SOURCE_FPS} a second; --source-fps gives their rate")
+    retiming = Retiming(reader.timing, factor=factor, fps=fps, slow=slow)
+    writer: VideoWriter | FolderWriter
+    if to_folder:
+        writer = _folder_writer(Path(output), reader, retiming.output, notices)
+    else:
+        writer = VideoWriter(
+            output,
+            reader.picture,
+            retiming.output,
+            source=reader.path if isinstance(reader, VideoReader) else None,
+            stretch=retiming.stretch,
+            codec=codec,
+            crf=crf,
+            overwrite=overwrite,
+            notices=notices,
+        )
+    maker = Maker(between, writer.colour)
     report = progress or (lambda done, total: None)
     total = retiming.output.frames
-    read = written = made = held = 0
+    read = written = made = cuts = 0
     # The threads stop before the files that they use are closed.
-    with writer, closing(_pairs(reader, detect_cuts)) as pairs, _thread() as decoder, _thread() as encoder:
+    with (
+        writer.opened() if isinstance(writer, FolderWriter) else writer,
+        closing(_pairs(reader, detect_cuts)) as pairs,
+        _thread() as decoder,
+        _thread() as encoder,
+    ):
         report(0, total)
         writes: deque[Future[None]] = deque()
-        for first, second in _ahead(pairs, decoder):
-            for slot in retiming.slots(read, first.time, first.duration):
-                pixels = first.pixels
-                if slot.position and second is not None:
-                    pixels = _checked(between(pixels, second.pixels, float(slot.position)), first, source)
-                    made += 1
-                writes.append(encoder.submit(writer.write, Frame(pixels, slot.time, slot.duration)))
+        for pair in _ahead(pairs, decoder):
+            slots = list(retiming.slots(read, pair.first.time, pair.first.duration))
+            new = [slot for slot in slots if slot.position and pair.kind == "motion"]
+            for slot, planes in zip(slots, _fill(maker, pair, len(slots) - len(new), new, reader.path), strict=True):
+                writes.append(encoder.submit(writer.write_stored, StoredFrame(planes, slot.time, slot.duration)))
                 if len(writes) > _BACKLOG:
                     writes.popleft().result()
                 written += 1
                 report(written, max(total, written))
-            read += 1
-            held += second is None
+            read, made, cuts = read + 1, made + len(new), cuts + (pair.kind == "cut")
         for write in writes:
             write.result()
         if read < reader.timing.frames:
-            notices.add(f"{source}: only {read} of its {reader.timing.frames} packets gave a frame")
+            notices.add(f"{reader.path}: only {read} of its {reader.timing.frames} packets gave a frame")
         if written < total:
             report(written, written)
-    return Summary(read, written, made, held - 1, retiming.output.rate, tuple(notices))
+    return Summary(read, written, made, cuts, retiming.output.rate, tuple(notices))
 
 
-def _open(source: Path, fps: Number | None, notices: Notices) -> VideoReader | FolderReader:
-    if source.is_dir():
-        if fps is None:
-            raise ValueError(f"{source} is a folder of frames, so source_fps must give their rate")
-        return FolderReader(source, positive_fraction("source_fps", fps), notices)
-    reader = VideoReader(source, notices)
-    if fps is not None:
-        raise ValueError(f"source_fps is for folders of frames; {source} has its own timestamps")
-    return reader
+def interpolate_images(
+    first: Name, second: Name, output: Name, between: Between, *, time: float = 0.5, overwrite: bool = False
+) -> Summary:
+    """Write the image that lies at `time` between two others. `between` is as for `interpolate_video`."""
+    check_image_request(first, second, output, time=time, overwrite=overwrite)
+    target, notices = Path(output), Notices()
+    reader = FolderReader([first, second], 1, notices)
+    colour = Colour(depth=min(reader.picture.colour.depth, deepest(target)))
+    if colour.depth < reader.picture.colour.depth:
+        notices.add(f"{target} holds 8 of the images' 16 bits; PNG and TIFF hold all")
+    if reader.profile and (colour.depth > 8 or target.suffix.lower() in (".bmp", ".ppm")):
+        notices.add(f"the colour profile of {first} is left out")
+    before, after = (frame.planes for frame in reader.stored())
+    with published(target, overwrite=overwrite) as partial:
+        [planes] = Maker(between, colour).between(before, after, [time], f"of {first} and {second}")
+        try:
+            write_still(partial, target.suffix, planes.arrays[0], reader.profile)
+        except OSError as error:
+            raise OSError(f"cannot write {target}: {error.strerror or error}") from error
+    return Summary(2, 1, 1, 0, Fraction(0), tuple(notices))
+
+
+def _folder_writer(path: Path, reader: VideoReader | FolderReader, timing: Timing, notices: Notices) -> FolderWriter:
+    if isinstance(reader, FolderReader):
+        return FolderWriter(path, reader.picture, timing, reader.profile)
+    notices.add(f"{path} holds only the pictures: no times, sound, subtitles, pixel aspect or colour tags")
+    return FolderWriter(path, reader.picture, timing)
+
+
+def _fill(maker: Maker, pair: _Pair, copies: int, new: list[Slot], source: Path) -> Iterator[Planes]:
+    """The output's frames while the pair's first is shown: copies of it, and then the new ones."""
+    if copies:
+        yield from [maker.copy(pair.first.planes)] * copies
+    if new:
+        times = [float(slot.position) for slot in new]
+        place = f"at {float(pair.first.time):.3f} s of {source}"
+        yield from maker.between(pair.first.planes, pair.second.planes, times, place)
 
 
 def _pairs(reader: VideoReader | FolderReader, detect_cuts: bool) -> Generator[_Pair, None, None]:
-    """Each frame with the next, or with None before a cut and at the end."""
-    with closing(reader.__iter__()) as frames:
+    with closing(reader.stored()) as frames:
         first = next(frames)
-        before = thumbnail(first.pixels)
+        before = _thumbnail(first.planes)
         for second in frames:
-            after = thumbnail(second.pixels) if detect_cuts else before
-            yield first, None if detect_cuts and is_cut(before, after) else second
-            first, before = second, after
-        yield first, None
+            if second.planes.equals(first.planes):
+                yield _Pair(first, second, "repeat")
+            elif detect_cuts:
+                after = _thumbnail(second.planes)
+                yield _Pair(first, second, "cut" if is_cut(before, after) else "motion")
+                before = after
+            else:
+                yield _Pair(first, second, "motion")
+            first = second
+        yield _Pair(first, first, "end")
+
+
+def _thumbnail(planes: Planes) -> Tensor:
+    return thumbnail(planes_to_rgb(planes, step=max(1, min(planes.size) // _PREVIEW_SIDE)).clamp_(0, 1))
 
 
 @contextmanager
@@ -142,14 +210,3 @@ def _ahead(pairs: Iterator[_Pair], thread: ThreadPoolExecutor) -> Iterator[_Pair
     while (pair := reads.popleft().result()) is not None:
         reads.append(thread.submit(read))
         yield pair
-
-
-def _checked(pixels: Tensor, first: Frame, source: Path) -> Tensor:
-    if not isinstance(pixels, Tensor) or not pixels.is_floating_point() or pixels.shape != first.pixels.shape:
-        found = f"{pixels.dtype} {tuple(pixels.shape)}" if isinstance(pixels, Tensor) else type(pixels).__name__
-        raise ValueError(f"between must return a floating-point tensor shaped {tuple(first.pixels.shape)}, not {found}")
-    # A copy, since the callable may reuse its buffer while this frame waits for the encoder.
-    pixels = pixels.detach().to("cpu", torch.float32, copy=True)
-    if not pixels.sum().isfinite():
-        raise ValueError(f"between returned NaN or infinity after {float(first.time):.3f} s of {source}")
-    return pixels

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from .clip import Timing
-from .limits import MAX_FACTOR, MAX_RATE, positive_fraction
+from .limits import MAX_FACTOR, MAX_RATE, frame_rate, positive_fraction
 
 Number = Fraction | float | str
 
@@ -20,28 +20,47 @@ class Slot:
     duration: Fraction
 
 
+def read_choice(factor: Number | None, fps: Number | None, slow: Number | None) -> tuple[str, Number, Fraction]:
+    """The name of the one that is given, its value and its number. Refuses what is wrong whatever the source."""
+    choices = {"factor": factor, "fps": fps, "slow": slow}
+    given = {name: value for name, value in choices.items() if value is not None} or {"factor": 2}
+    if len(given) > 1:
+        raise ValueError(f"give one of factor, fps and slow, not {' and '.join(given)}")
+    [(name, value)] = given.items()
+    if name == "fps":
+        number = frame_rate(name, value)
+        _check_rate(name, value, number)
+    else:
+        number = positive_fraction(name, value)
+        _check_factor(name, value, number)
+    return name, value, number
+
+
+def _check_factor(name: str, value: Number, factor: Fraction) -> None:
+    if factor > MAX_FACTOR:
+        raise ValueError(f"{name}={value} makes more than {MAX_FACTOR} frames for each source frame, the limit")
+    if factor < 1 and name != "fps":
+        raise ValueError(f"{name} must be at least 1, not {value}")
+
+
+def _check_rate(name: str, value: Number, rate: Fraction) -> None:
+    if rate > MAX_RATE:
+        raise ValueError(f"{name}={value} gives too many frames a second; the limit is {MAX_RATE}")
+
+
 class Retiming:
     """Takes one of `factor`, `fps` and `slow`; with none, it doubles the rate."""
 
     def __init__(
         self, source: Timing, *, factor: Number | None = None, fps: Number | None = None, slow: Number | None = None
     ) -> None:
-        choices = {"factor": factor, "fps": fps, "slow": slow}
-        given = {name: value for name, value in choices.items() if value is not None} or {"factor": 2}
-        if len(given) > 1:
-            raise ValueError(f"give one of factor, fps and slow, not {' and '.join(given)}")
-        [(name, value)] = given.items()
-        number = positive_fraction(name, value)
+        name, value, number = read_choice(factor, fps, slow)
         self.source = source
         self.factor = number / source.rate if name == "fps" else number
         self.stretch = number if name == "slow" else Fraction(1)
-        if self.factor > MAX_FACTOR:
-            raise ValueError(f"{name}={value} makes more than {MAX_FACTOR} frames for each source frame, the limit")
-        if self.factor < 1 and name != "fps":
-            raise ValueError(f"{name} must be at least 1, not {value}")
+        _check_factor(name, value, self.factor)
         rate = source.rate * self.factor / self.stretch
-        if rate > MAX_RATE:
-            raise ValueError(f"{name}={value} gives {float(rate):g} frames a second; the limit is {MAX_RATE}")
+        _check_rate(name, value, rate)
         # An even source stays even where frames are lost. In an uneven one, each interval is divided.
         self._even = name == "fps" or source.tick * source.rate == 1
         if self._even:

@@ -1,21 +1,24 @@
 """Reads a video file as a stream of RGB frames with exact times."""
 
 import heapq
+import math
 import struct
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from fractions import Fraction
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 
 import av
 
 from .clip import Frame, Picture
-from .colour import colour_of, mastering_display, to_rgb
+from .colour import planes_to_rgb
 from .limits import check_size
 from .notices import Notices
+from .planes import Planes, StoredFrame, colour_of, mastering_display
 from .survey import main_video, open_input, survey
 
 _REORDER_WINDOW = 8  # frames
@@ -39,14 +42,20 @@ class VideoReader:
         self.picture = self._describe(first, aspect)
 
     def __iter__(self) -> Generator[Frame, None, None]:
-        with closing(self._decode()) as decoded:
+        with closing(self.stored()) as frames:
+            for frame in frames:
+                yield Frame(planes_to_rgb(frame.planes).clamp_(0, 1), frame.time, frame.duration)
+
+    def stored(self) -> Generator[StoredFrame, None, None]:
+        """The same frames, not converted to RGB."""
+        with closing(self._decode_on_threads()) as decoded:
             timed = self._in_order(decoded)
             frame, time = next(timed)
             for following, next_time in timed:
-                yield self._convert(frame, time, next_time - time)
+                yield self._checked(frame, time, next_time - time)
                 frame, time = following, next_time
             rest = self.timing.end - time
-            yield self._convert(frame, time, rest if rest > 0 else self._period)
+            yield self._checked(frame, time, rest if rest > 0 else self._period)
 
     @property
     def _period(self) -> Fraction:
@@ -70,8 +79,31 @@ class VideoReader:
         matrix = struct.unpack_from("9i", extras["DISPLAYMATRIX"]) if "DISPLAYMATRIX" in extras else None
         return Picture(frame.width, frame.height, colour, aspect, matrix)
 
+    def _decode_on_threads(self) -> Generator[av.VideoFrame, None, None]:
+        """Frame threads can lose the good frames behind a damaged one, so at the first damage `_decode` takes over."""
+        given = 0
+        last_packet = last_frame = -math.inf
+        with open_input(self.path) as container, suppress(av.FFmpegError):
+            stream = main_video(container, self.path)
+            stream.thread_type = "AUTO"
+            for packet in container.demux(stream):
+                frames = packet.decode()
+                if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
+                    break
+                if packet.size and not packet.is_discard:
+                    last_packet = max(last_packet, math.inf if packet.pts is None else packet.pts)
+                for frame in frames:
+                    frame.time_base = packet.time_base or frame.time_base
+                    last_frame = last_frame if frame.pts is None else max(last_frame, frame.pts)
+                    given += 1
+                    yield frame
+            else:
+                if given >= self.timing.frames or last_frame >= last_packet:  # PyAV hides errors while draining
+                    return
+        with closing(self._decode()) as again:
+            yield from islice(again, given, None)
+
     def _decode(self) -> Generator[av.VideoFrame, None, None]:
-        # No frame threads: with them, an error while draining loses the good frames behind it.
         with open_input(self.path) as container:
             damaged = 0
             for packet in container.demux(main_video(container, self.path)):
@@ -114,10 +146,10 @@ class VideoReader:
                 yield waiting.popleft(), given
         yield from zip(waiting, sorted(times), strict=True)
 
-    def _convert(self, frame: av.VideoFrame, time: Fraction, duration: Fraction) -> Frame:
+    def _checked(self, frame: av.VideoFrame, time: Fraction, duration: Fraction) -> StoredFrame:
         if (frame.width, frame.height) != (self.picture.width, self.picture.height):
             raise ValueError(
                 f"{self.path} changes size from {self.picture.width}x{self.picture.height} "
                 f"to {frame.width}x{frame.height} at {float(time):.3f} s; split or scale it first"
             )
-        return Frame(to_rgb(frame), time, duration)
+        return StoredFrame(Planes.of(frame), time, duration)

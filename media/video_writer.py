@@ -13,10 +13,11 @@ from typing import Any, Self
 import av
 
 from .clip import Frame, Picture, Timing
-from .colour import from_rgb
+from .colour import rgb_to_planes
 from .formats import CODECS, choose_codec, choose_colour, choose_container, encoder_options
 from .limits import check_size
 from .notices import Notices
+from .planes import StoredFrame
 from .publishing import published
 from .survey import open_input
 from .tracks import Tracks
@@ -52,8 +53,8 @@ class VideoWriter:
         self._source = None if source is None else Path(source)
         self._container = choose_container(self.path)
         self._codec = choose_codec(self.path, codec, picture.colour.depth)
-        self._colour, self._pixel_format = choose_colour(self._codec, picture, self.notices)
-        self._options = encoder_options(self._codec, crf, self._colour, self.notices)
+        self.colour, self._pixel_format = choose_colour(self._codec, picture, self.notices)
+        self._options = encoder_options(self._codec, crf, self.colour, self.notices)
         self._clock = _clock(timing)
         self._lengths: dict[int | None, int] = {}  # by timestamp, of the frames inside the encoder
         self._last: Fraction | None = None
@@ -83,9 +84,13 @@ class VideoWriter:
         shape = (3, self._picture.height, self._picture.width)
         if frame.pixels.shape != shape:
             raise ValueError(f"frames for {self.path} must be shaped {shape}, not {tuple(frame.pixels.shape)}")
+        self.write_stored(StoredFrame(rgb_to_planes(frame.pixels.clamp(0, 1), self.colour), frame.time, frame.duration))
+
+    def write_stored(self, frame: StoredFrame) -> None:
+        """Write planes that have the picture's size and are stored as `colour`."""
         if self._last is not None and frame.time <= self._last:
             raise ValueError(f"frames for {self.path} must have rising times, but {frame.time} follows {self._last}")
-        stored = from_rgb(frame.pixels.detach().cpu().float(), self._colour)
+        stored = frame.planes.to_frame(self.colour)
         self._last, self._last_stamp = frame.time, max(round(frame.time * self._clock), self._last_stamp + 1)
         stored.pts, stored.time_base = self._last_stamp, Fraction(1, self._clock)
         self._lengths[stored.pts] = max(1, round(frame.duration * self._clock))
@@ -108,7 +113,7 @@ class VideoWriter:
             self._output.close()
 
     def _add_video(self) -> av.VideoStream:
-        picture, colour = self._picture, self._colour
+        picture, colour = self._picture, self.colour
         if self._codec == "av1":
             os.environ.setdefault("SVT_LOG", "1")  # its only switch against a page of settings on stderr
         rate = self._timing.rate.limit_denominator(1_000_000)

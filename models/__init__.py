@@ -2,6 +2,7 @@
 
 from .checkpoint import Checkpoint, Description, read_checkpoint
 from .factory import create_model, load_model
+from .frame_interpolator import FrameInterpolator
 from .replknet import RepLKNet
 from .sepconv import SepConv
 from .sepconv_lite import SepConvLite
@@ -12,6 +13,7 @@ from .unireplknet import UniRepLKNet
 __all__ = [
     "Checkpoint",
     "Description",
+    "FrameInterpolator",
     "RepLKNet",
     "SLaK",
     "SepConv",

@@ -3,7 +3,10 @@
 Layers carry the names they have in the authors' files.
 """
 
+import math
 import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -36,12 +39,46 @@ def _head() -> nn.Sequential:
     return nn.Sequential(*_triple(64, 64, TAPS), _up(), _conv(TAPS, TAPS))
 
 
+class _Axis(NamedTuple):
+    start: int
+    tile: int  # this length and the next are padded
+    frame: int
+
+
+class Place(NamedTuple):
+    """Where a tile lies. With aligned corners, the points that upsampling reads depend on the whole frame's size."""
+
+    rows: _Axis
+    columns: _Axis
+
+
+def _run(layers: nn.Sequential, x: Tensor, place: Place | None) -> Tensor:
+    if place is None:
+        return layers(x)
+    for layer in layers:
+        x = _double(_double(x, 3, place.columns), 2, place.rows) if isinstance(layer, nn.Upsample) else layer(x)
+    return x
+
+
+def _double(x: Tensor, dim: int, axis: _Axis) -> Tensor:
+    """The tile's part of `_up` on the whole frame, along one axis."""
+    size = x.shape[dim]
+    scale = axis.tile // size
+    start, whole = axis.start // scale, axis.frame // scale
+    numerators = (2 * start + torch.arange(2 * size, device=x.device)) * (whole - 1)
+    below, share = numerators // (2 * whole - 1) - start, numerators % (2 * whole - 1) / (2 * whole - 1)
+    low, high = (x.index_select(dim, index.clamp(0, size - 1)) for index in (below, below + 1))
+    return low.lerp_(high, share.to(x.dtype).view(-1, *[1] * (3 - dim)))
+
+
 class SepConv(nn.Module):
     """`model(first, second)` is the frame between two RGB frames (N, 3, H, W) in [0, 1]. It is not clamped.
 
     Args:
         paper_padding: Show the network 25 more repeated pixels on every side, as the paper does.
     """
+
+    reach, tile_multiple = 384, _SIZE_MULTIPLE
 
     def __init__(self, paper_padding: bool = False) -> None:
         super().__init__()
@@ -58,7 +95,17 @@ class SepConv(nn.Module):
         self.moduleVertical1, self.moduleHorizontal1 = _head(), _head()
         self.moduleVertical2, self.moduleHorizontal2 = _head(), _head()
 
-    def forward_features(self, first: Tensor, second: Tensor) -> Tensor:
+    def tile_context(self, first: Tensor, second: Tensor) -> Callable[[slice, slice], dict[str, Any]]:
+        """Gives `forward`'s arguments for a tile: its place in the frame."""
+        return lambda rows, columns: {"place": Place(self._axis(rows, first, 2), self._axis(columns, first, 3))}
+
+    def _axis(self, tile: slice, frames: Tensor, dim: int) -> _Axis:
+        def padded(length: int) -> int:
+            return math.ceil((length + 2 * self.margin) / _SIZE_MULTIPLE) * _SIZE_MULTIPLE
+
+        return _Axis(tile.start, padded(tile.stop - tile.start), padded(frames.shape[dim]))
+
+    def forward_features(self, first: Tensor, second: Tensor, place: Place | None = None) -> Tensor:
         x = torch.cat([first.flip(1), second.flip(1)], 1)  # the weights expect BGR
         x = self.moduleConv1(pad_to_multiple(x, _SIZE_MULTIPLE, self.margin))
         skips = []
@@ -66,16 +113,20 @@ class SepConv(nn.Module):
             x = encode(F.avg_pool2d(x, 2))
             skips.append(x)
         x = F.avg_pool2d(x, 2)
-        x = self.moduleUpsample5(self.moduleDeconv5(x)) + skips.pop()
-        x = self.moduleUpsample4(self.moduleDeconv4(x)) + skips.pop()
-        x = self.moduleUpsample3(self.moduleDeconv3(x)) + skips.pop()
-        return self.moduleUpsample2(self.moduleDeconv2(x)) + skips.pop()
+        x = _run(self.moduleUpsample5, self.moduleDeconv5(x), place) + skips.pop()
+        x = _run(self.moduleUpsample4, self.moduleDeconv4(x), place) + skips.pop()
+        x = _run(self.moduleUpsample3, self.moduleDeconv3(x), place) + skips.pop()
+        return _run(self.moduleUpsample2, self.moduleDeconv2(x), place) + skips.pop()
 
-    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+    def forward(self, first: Tensor, second: Tensor, place: Place | None = None) -> Tensor:
         check_frames(first, second)
-        x = self.forward_features(first, second)
-        middle = apply_filters(first, self.moduleVertical1(x), self.moduleHorizontal1(x), self.margin)
-        return middle + apply_filters(second, self.moduleVertical2(x), self.moduleHorizontal2(x), self.margin)
+        x = self.forward_features(first, second, place)
+
+        def filtered(frame: Tensor, vertical: nn.Sequential, horizontal: nn.Sequential) -> Tensor:
+            return apply_filters(frame, _run(vertical, x, place), _run(horizontal, x, place), self.margin)
+
+        middle = filtered(first, self.moduleVertical1, self.moduleHorizontal1)
+        return middle + filtered(second, self.moduleVertical2, self.moduleHorizontal2)
 
 
 def rename_key(key: str) -> str:

@@ -4,7 +4,9 @@ Layers carry the names they have in the authors' files.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,16 @@ from .frames import TAPS, apply_filters, check_frames, pad_to_multiple
 
 _WIDTHS = (32, 64, 128, 256, 512)  # of the rows, each half the size of the one before
 _LEAST_FILTER_SUM = 0.01
+_Statistics = tuple[Tensor, Tensor]  # each sample's deviation and mean
+
+
+def _wide_pair(first: Tensor, second: Tensor) -> Tensor:
+    pair = pad_to_multiple(torch.cat([first.flip(1), second.flip(1)], 1), 2)  # the weights expect BGR
+    return pair.to(torch.promote_types(pair.dtype, torch.float32))  # fp16 can barely hold the epsilon
+
+
+def _statistics(pair: Tensor) -> _Statistics:
+    return torch.std_mean(pair, (1, 2, 3), correction=0, keepdim=True)
 
 
 def _conv(in_channels: int, out_channels: int, stride: int = 1) -> nn.Conv2d:
@@ -77,6 +89,8 @@ class _Decoder(nn.Module):
 class SepConvPlus(nn.Module):
     """`model(first, second)` is the frame between two RGB frames (N, 3, H, W) in [0, 1]. It is not clamped."""
 
+    reach, tile_multiple = 144, 16
+
     def __init__(self) -> None:
         super().__init__()
         self.netInput = _conv(3, _WIDTHS[0] // 2)
@@ -85,16 +99,20 @@ class SepConvPlus(nn.Module):
         self.netVerone, self.netHorone = _head(), _head()
         self.netVertwo, self.netHortwo = _head(), _head()
 
-    def forward_features(self, first: Tensor, second: Tensor) -> Tensor:
-        pair = pad_to_multiple(torch.cat([first.flip(1), second.flip(1)], 1), 2)  # the weights expect BGR
-        wide = pair.to(torch.promote_types(pair.dtype, torch.float32))  # fp16 can barely hold the epsilon
-        std, mean = torch.std_mean(wide, (1, 2, 3), correction=0, keepdim=True)
-        pair = ((wide - mean) / (std + 1e-7)).to(pair.dtype)
+    def tile_context(self, first: Tensor, second: Tensor) -> Callable[[slice, slice], dict[str, Any]]:
+        """Gives `forward`'s arguments for a tile: it is normalised as the whole frames are."""
+        statistics = _statistics(_wide_pair(first, second))
+        return lambda rows, columns: {"statistics": statistics}
+
+    def forward_features(self, first: Tensor, second: Tensor, statistics: _Statistics | None = None) -> Tensor:
+        wide = _wide_pair(first, second)
+        std, mean = statistics or _statistics(wide)
+        pair = ((wide - mean) / (std + 1e-7)).to(first.dtype)
         return self.netDecode(self.netEncode(torch.cat([self.netInput(frame) for frame in pair.chunk(2, 1)], 1)))
 
-    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+    def forward(self, first: Tensor, second: Tensor, statistics: _Statistics | None = None) -> Tensor:
         check_frames(first, second)
-        x = self.forward_features(first, second)
+        x = self.forward_features(first, second, statistics)
         ones = torch.ones_like(first[:, :1])  # filtered, they become the sum of the filters
         sums = apply_filters(torch.cat([first, ones], 1), self.netVerone(x), self.netHorone(x))
         sums = sums + apply_filters(torch.cat([second, ones], 1), self.netVertwo(x), self.netHortwo(x))

@@ -106,7 +106,6 @@ def test_a_folder_plays_in_numeric_order(folder, tmp_path, codec, error):
 
 
 def test_bad_folders_are_refused(folder):
-    refused(folder, "source_fps must give")
     Image.new("RGB", (16, 16)).save(folder / "7.png")
     refused(folder, r"7\.png is 16x16, but 1\.png is 32x16", source_fps=10)
     (folder / "7.png").write_bytes(b"")

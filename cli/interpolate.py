@@ -1,0 +1,174 @@
+"""`widekernel interpolate`: makes the frames between those of a video, a folder or two images."""
+
+import argparse
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from .. import media
+from ..media import limits, request
+from ..media.formats import CODECS, CONTAINERS
+from ..media.images import is_picture
+
+if TYPE_CHECKING:
+    from ..media.interpolation import Summary
+    from ..models import FrameInterpolator
+
+EXAMPLES = f"""examples:
+  widekernel interpolate in.mp4 -o out.mp4                    twice the frame rate
+  widekernel interpolate in.mp4 -o out.mp4 --fps 60
+  widekernel interpolate in.mp4 -o out.mp4 --slow 4           four times as long, without sound
+  widekernel interpolate a.png b.png -o middle.png
+  widekernel interpolate frames/ -o out.mp4 --source-fps 12
+  widekernel interpolate frames/ -o more-frames/
+
+Limits: {limits.MAX_SIDE} pixels a side and {limits.MAX_PIXELS:,} a frame, a factor of {limits.MAX_FACTOR}, and \
+{limits.MAX_RATE} frames a second."""
+
+_VIDEO_OPTIONS = ("factor", "fps", "slow", "source_fps", "codec", "crf")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")  # without the screenful of usage
+
+
+def main(argv: list[str]) -> int:
+    try:
+        options = _parser().parse_intermixed_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    with _stopping_cleanly():
+        report = _one_image(options) if is_picture(options.output) else _video(options)
+    if not options.quiet:
+        print(report)
+    return 0
+
+
+def _one_image(options: argparse.Namespace) -> str:
+    if len(options.inputs) != 2:
+        raise ValueError(
+            f"the output {options.output} is one image, which takes two input images; for more frames, name a video "
+            f"({', '.join(CONTAINERS)}) or a folder that ends in /"
+        )
+    for name in _VIDEO_OPTIONS:
+        if getattr(options, name) is not None:
+            raise ValueError(
+                f"--{name.replace('_', '-')} needs a video or a folder as the output; for one image, give --time"
+            )
+    settings: dict[str, Any] = {"time": 0.5 if options.time is None else options.time, "overwrite": options.overwrite}
+    first, second = options.inputs
+    request.check_image_request(first, second, options.output, **settings)
+    interpolator = _interpolator(options)
+    media.interpolate_images(first, second, options.output, interpolator, **settings)
+    return f"Wrote {options.output}\n{_describe_model(interpolator)}"
+
+
+def _video(options: argparse.Namespace) -> str:
+    if options.time is not None:
+        raise ValueError(f"--time is for one image between two, and the output {options.output} is no image")
+    source = options.inputs[0] if len(options.inputs) == 1 else options.inputs
+    if isinstance(source, list) and (others := [name for name in source if not is_picture(name)]):
+        raise ValueError(f"several inputs must all be images, and {others[0]} is not; give one video at a time")
+    settings = {name: getattr(options, name) for name in (*_VIDEO_OPTIONS, "overwrite")}
+    request.check_video_request(source, options.output, **settings)
+    interpolator = _interpolator(options)
+    detect_cuts = not options.ignore_cuts and len(options.inputs) != 2  # who names two images wants what lies between
+    start = time.perf_counter()
+    with tqdm(unit="frame", disable=options.quiet or None, leave=False) as bar, logging_redirect_tqdm():
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        summary = media.interpolate_video(
+            source, options.output, interpolator, detect_cuts=detect_cuts, progress=progress, **settings
+        )
+    seconds = time.perf_counter() - start
+    return f"{_describe_video(summary, Path(options.output), seconds)}\n{_describe_model(interpolator)}"
+
+
+def _interpolator(options: argparse.Namespace) -> "FrameInterpolator":
+    from ..models import FrameInterpolator  # late, so that help and refusals do not wait for PyTorch and timm
+
+    return FrameInterpolator(
+        options.model, checkpoint=options.checkpoint, device=options.device, backend=options.backend, tile=options.tile
+    )
+
+
+def _describe_video(summary: "Summary", output: Path, seconds: float) -> str:
+    rate = "" if output.is_dir() else f" at {float(summary.rate):.6g} a second"
+    return (
+        f"Wrote {output} in {seconds:.1f} s: {summary.frames_written} frames{rate}, from {summary.frames_read}; "
+        f"new frames: {summary.frames_made}, cuts: {summary.cuts}"
+    )
+
+
+def _describe_model(interpolator: "FrameInterpolator") -> str:
+    tiles = f", in tiles of {interpolator.tile_used}" if interpolator.tile_used else ""
+    backends = ", ".join(sorted(interpolator.backends)) or "none"
+    return f"Model {interpolator.name} on {interpolator.device}{tiles}; backends that ran: {backends}"
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treats `kill` and a closed terminal as Ctrl-C, which removes the unfinished file."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name) and on_main_thread]
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup's choice stands
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _pixels(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="widekernel interpolate",
+        usage="%(prog)s INPUT [INPUT ...] -o OUTPUT [options]",
+        description="Raise a video's frame rate or slow it down, or make the image between two others.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="a video, a folder of frames, or images")
+    add("-o", "--output", required=True, help=f"a video ({', '.join(CONTAINERS)}), an image, or a folder ending in /")
+    add("--overwrite", action="store_true", help="replace an output file that exists")
+    add("-q", "--quiet", action="store_true", help="show only notices and errors")
+
+    add = parser.add_argument_group("timing").add_argument
+    add("--factor", help="multiply the frame rate; default: 2")
+    add("--fps", help="or: a constant rate, such as 60, 59.94 or 60000/1001")
+    add("--slow", metavar="FACTOR", help="or: make the video this many times longer; sound is left out")
+    add("--source-fps", metavar="FPS", help="the rate of a folder's frames; default: 25")
+    add("--time", type=float, help="for one image: where it lies, between 0 and 1; default: 0.5")
+    add("--ignore-cuts", action="store_true", help="interpolate across hard cuts too, instead of holding the frame")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--model", help="sepconv_lite (the default), or for non-commercial use sepconv, sepconv.lf or sepconv_plus")
+    add("--checkpoint", metavar="FILE", help="weights from a training run, or with --model the authors' file")
+    add("--device", help="cpu, cuda, cuda:N or mps; default: a CUDA GPU if there is one")
+    add("--backend", choices=("auto", "custom", "cudnn", "torch"), help="default: auto")
+    add("--tile", type=_pixels, metavar="PIXELS", help="work in tiles of this side; default: only if memory is short")
+
+    add = parser.add_argument_group("encoding").add_argument
+    defaults = ", ".join(f"{codec.default_crf} for {name}" for name, codec in CODECS.items() if codec.crf)
+    add("--codec", choices=CODECS, help="default: h264, hevc for more than 8 bits, and vp9 or av1 in .webm")
+    add("--crf", type=int, help=f"quality, lower being better and larger; default: {defaults}")
+    return parser
