@@ -7,7 +7,8 @@ from ..training.overrides import describe_settings
 
 def main(argv: list[str]) -> None:
     if "-h" in argv or "--help" in argv:
-        print("usage: widekernel eval checkpoint=RUN/checkpoints/best.ckpt [KEY=VALUE ...]\n")
+        print("usage: widekernel eval checkpoint=RUN/checkpoints/best.ckpt [KEY=VALUE ...]")
+        print("       widekernel eval model.name=NAME (checkpoint=FILE | model.pretrained=true) [KEY=VALUE ...]\n")
         print("The data, its batch size and the preprocessing default to those that the checkpoint records.\n")
         print(describe_settings("eval", EvalConfig))
     else:

@@ -1,13 +1,20 @@
 """`widekernel train`: trains a model."""
 
 from ..training.config import TrainConfig
-from ..training.overrides import describe_settings
+from ..training.overrides import describe_settings, split_overrides
+from ..training.sweeps import sweep
 from ..training.train import train
+
+_SWEEP_FLAGS = ("-m", "--multirun")
 
 
 def main(argv: list[str]) -> None:
+    settings = [argument for argument in argv if argument not in ("-h", "--help", *_SWEEP_FLAGS)]
     if "-h" in argv or "--help" in argv:
-        print("usage: widekernel train model=replknet [KEY=VALUE ...]\n")
-        print(describe_settings("train", TrainConfig))
+        print("usage: widekernel train [--multirun] model=replknet [KEY=VALUE ...]\n")
+        print("With --multirun (-m), KEY=A,B trains once for each value.\n")
+        print(describe_settings("train", TrainConfig, split_overrides(settings)))
+    elif any(flag in argv for flag in _SWEEP_FLAGS):
+        sweep(settings)
     else:
         train(argv)

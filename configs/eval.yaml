@@ -3,9 +3,16 @@ defaults:
   - _self_
 
 checkpoint: null
+task: classification  # the checkpoint's
+model:  # for weights that widekernel did not train
+  name: ""
+  pretrained: false
+  arguments: {}
 backend: auto  # auto, custom, cudnn or torch, for every depthwise layer
 output_dir: null  # null: print the figures and write nothing
 trainer:
   accelerator: auto
+  devices: 1
+  num_nodes: 1
   precision: auto
   enable_progress_bar: true

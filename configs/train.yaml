@@ -1,9 +1,21 @@
+# Later entries win: a model's file picks the task and may replace the data and the optimizer, and a recipe anything.
 defaults:
   - data: fashion_sample
-  - model: replknet
+  - augmentation: null
   - optimizer: adamw
   - trainer: default
+  - logger: csv
   - _self_
+  - model: replknet
+  - experiment: null
+
+model:
+  pretrained: false
+  checkpoint: null  # weights to start from: an official file, a timm file or one of ours
+  kernel_size: null  # grow the depthwise kernels to this size, padding them with zeros
+  freeze_backbone: false  # train the classifier alone
+  grad_checkpointing: false  # recompute activations in the backward pass, to save memory
+  arguments: {}  # for the constructor, as in +model.arguments.drop_path_rate=0.1
 
 backend: auto  # auto, custom, cudnn or torch, for every depthwise layer
 seed: 0

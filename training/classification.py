@@ -1,34 +1,79 @@
 """The classification task: cross-entropy to train, top-1 accuracy to score."""
 
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torchmetrics.classification import MulticlassStatScores
+from typing import Any, ClassVar
 
-from ..models import Description
-from .config import TrainConfig
-from .task import Batch, Task
+import torch
+import torch.nn.functional as F
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from torch import Tensor, nn
+
+from ..models import Checkpoint, Description
+from .augmentation import BatchAugmentation
+from .class_report import report_classes
+from .config import EvalConfig, TrainConfig
+from .data.config import DataConfig
+from .data.module import PreprocessedImages, read_splits
+from .data.preprocessing import Preprocess, resolve_preprocessing
+from .loaders import Batch
+from .run_folder import RunFolder
+from .task import Setup, Task, build_model
 
 
 class Classification(Task):
+    """Of images. A subclass for other samples replaces `data_config` and the two methods that set it up."""
+
     name = "classification"
     monitor = "top1"
+    data_config = DataConfig
+    scoring_defaults: ClassVar[dict[str, Any]] = {"image_size": None, "crop_pct": None}  # the model's own
+
+    @classmethod
+    def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
+        splits = read_splits(config.data)
+        model, arguments = build_model(config.model, checkpoint, num_classes=len(splits.class_names))
+        description = cls._describe(config, model, arguments, splits.class_names)
+        # Preloading would repeat one random crop of each image for the whole run.
+        augment = None if config.augmentation and config.augmentation.preload else config.data
+        return Setup(
+            model,
+            description,
+            validation=PreprocessedImages(splits.validation, Preprocess(description.preprocessing)),
+            train=PreprocessedImages(splits.train, Preprocess(description.preprocessing, augment=augment)),
+            unreadable=getattr(splits, "unreadable", ()),
+        )
+
+    @classmethod
+    def set_up_scoring(cls, config: EvalConfig, checkpoint: Checkpoint | None) -> Setup:
+        model, arguments = build_model(config.model, checkpoint)
+        if checkpoint and checkpoint.description:
+            names = checkpoint.description.class_names
+        else:
+            names = _name_outputs(model, read_splits(config.data, for_training=False).class_names, config)
+        splits = read_splits(config.data, names, for_training=False)
+        if splits.class_names != names:
+            raise ValueError(f"the model has the classes {names}, but data={config.data.name} has {splits.class_names}")
+        description = cls._describe(config, model, arguments, names)
+        validation = PreprocessedImages(splits.validation, Preprocess(description.preprocessing))
+        return Setup(model, description, validation, unreadable=getattr(splits, "unreadable", ()))
+
+    @classmethod
+    def _describe(
+        cls, config: TrainConfig | EvalConfig, model: nn.Module, arguments: dict[str, Any], class_names: list[str]
+    ) -> Description:
+        preprocessing = resolve_preprocessing(model, config.data, arguments.get("in_chans"))
+        return Description(cls.name, config.model.name, arguments, class_names, preprocessing, config.data.recorded())
 
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__(model, description, config)
-        self.counts = MulticlassStatScores(len(description.class_names), average="micro")
-
-    def _logits(self, images: Tensor) -> Tensor:
-        try:
-            return self.model(images)
-        except AssertionError as error:  # how timm's models of one fixed size refuse another
-            raise ValueError(
-                f"{self.description.model_name} refuses images of data.image_size={images.shape[-1]} "
-                f"(null takes the model's own size): {error}"
-            ) from error
+        self.augment: BatchAugmentation | None = None
+        if config and config.augmentation:
+            means, deviations = description.preprocessing["mean"], description.preprocessing["std"]
+            black = [-mean / deviation for mean, deviation in zip(means, deviations, strict=True)]
+            self.augment = BatchAugmentation(config.augmentation, len(description.class_names), black)
 
     def compute_loss(self, batch: Batch) -> Tensor:
         assert self.config is not None
-        images, labels = batch
+        images, labels = self.augment(*batch) if self.augment else batch
         try:
             logits = self._logits(images)
         except ValueError as error:
@@ -37,16 +82,47 @@ class Classification(Task):
             raise
         return F.cross_entropy(logits, labels, label_smoothing=self.config.optimizer.label_smoothing)
 
-    def validation_step(self, batch: Batch) -> None:
+    def score_batch(self, batch: Batch) -> dict[str, Tensor]:
         images, labels = batch
         logits = self._logits(images)
         # An epoch's last update can ruin the weights without any training loss showing it.
         if not logits.isfinite().all():
             raise FloatingPointError("the model's outputs on the validation data hold NaN or Inf: it has diverged")
-        self.counts.update(logits.argmax(1), labels)
+        best_five = logits.topk(min(5, logits.shape[1])).indices
+        return {"label": labels, "predicted": logits.argmax(1), "top5": (best_five == labels[:, None]).any(1)}
 
-    def on_validation_epoch_end(self) -> None:
-        correct, *_, samples = self.counts.compute().tolist()
-        self.counts.reset()
-        self.scores = {"top1": correct / samples, "samples": samples}
-        self.log("val/top1", self.scores["top1"], prog_bar=True)
+    def summarise(self, values: dict[str, Tensor]) -> dict[str, float]:
+        return super().summarise({"top1": values["predicted"] == values["label"], "top5": values["top5"]})
+
+    def report_details(self, folder: RunFolder | None) -> None:
+        labels, predicted = (self.sample_values[name].tolist() for name in ("label", "predicted"))
+        report_classes(self.description.class_names, labels, predicted, folder)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        if self.config and self.config.trainer.channels_last:
+            images = images.to(memory_format=torch.channels_last if images.ndim == 4 else torch.channels_last_3d)
+        try:
+            return self.model(images)
+        except AssertionError as error:  # how timm's models of one fixed size refuse another
+            raise ValueError(
+                f"{self.description.model_name} refuses images of data.image_size={images.shape[-1]} "
+                f"(null takes the model's own size): {error}"
+            ) from error
+
+
+def _name_outputs(model: Any, found: list[str], config: EvalConfig) -> list[str]:
+    """Names for the outputs of weights that are not ours, among which are the classes `found` in the data."""
+    count, subset = model.num_classes, infer_imagenet_subset(model)
+    candidates = [
+        model.pretrained_cfg.get("label_names"),
+        ImageNetInfo(subset).label_names() if subset else None,
+        [str(index) for index in range(count)],
+        found,  # in the order in which timm numbers class folders
+    ]
+    for names in candidates:
+        if names and len(names) == count and set(found) <= set(names):
+            return list(names)
+    raise ValueError(
+        f"{config.model.name} has {count} outputs, but data={config.data.name} has {len(found)} classes; to score "
+        "some of the model's classes, name them by output number, or by ImageNet synset as in n01440764"
+    )

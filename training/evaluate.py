@@ -1,64 +1,46 @@
-"""Scores a checkpoint. Training ends with the same code, so both give the same figure."""
+"""Scores a checkpoint. Training ends with the same code, so both give the same figures."""
 
 import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..models import Checkpoint, load_model, read_checkpoint
+from ..models import read_checkpoint
 from ..ops import record_backends, use_backend
-from .classification import Classification
-from .config import DataConfig, EvalConfig, TrainerConfig
-from .data.labelled import Splits
-from .data.module import ImageData, read_splits
-from .data.preprocessing import resolve_preprocessing
-from .overrides import compose, split_overrides, to_yaml
+from .config import EvalConfig, TrainConfig, TrainerConfig
+from .loaders import Loaders
+from .overrides import compose, parse_path, split_overrides, to_yaml
+from .ranks import is_first_rank, on_first_rank, run_on_ranks
 from .run_folder import RunFolder
 from .run_log import run_log
-from .trainer import build_trainer, check_trainer
+from .task import Task
+from .tasks import find_task
+from .trainer import build_trainer
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate(arguments: Sequence[str]) -> dict[str, Any]:
     """Run `eval.py` with these `key=value` arguments and return its metrics."""
-    overrides = split_overrides(arguments)
-    path = compose("eval", EvalConfig, overrides).checkpoint
-    if path is None:
-        raise ValueError("name the checkpoint to score: checkpoint=RUN/checkpoints/best.ckpt")
-    checkpoint = read_checkpoint(path)
-    config = compose("eval", EvalConfig, _recorded_data(checkpoint, overrides.get("data")) | overrides)
-
-    with run_log() as log_to, use_backend(config.backend), record_backends() as backends:
-        # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
-        splits = read_splits(config.data)
-        _check_task(checkpoint, splits, config.data)
-        check_trainer(config.trainer)
-        folder = RunFolder.claim(config.output_dir) if config.output_dir else None
-        if folder:
-            folder.write_config(to_yaml(config))
-            log_to(folder.log)
-        metrics = score(checkpoint, splits, config.data, config.trainer) | {"backends": sorted(backends)}
-        report(metrics, folder)
-    return metrics
+    return run_on_ranks(_evaluate_one_rank, _configure(split_overrides(arguments)))
 
 
-def score(checkpoint: Checkpoint, splits: Splits, data: DataConfig, settings: TrainerConfig) -> dict[str, Any]:
-    """Rebuild the model from the checkpoint alone and run it over the validation split."""
-    description = checkpoint.require_description()
-    model = load_model(checkpoint)
-    preprocessing = resolve_preprocessing(model, data, in_chans=None)
-    task = Classification(model, description)
+def score(task: Task, loaders: Loaders, settings: TrainerConfig) -> dict[str, Any]:
+    """Run the task's model over the validation split."""
     trainer = build_trainer(settings, logger=False, enable_checkpointing=False)
     start = time.perf_counter()
-    trainer.validate(task, datamodule=ImageData(splits, data, preprocessing), verbose=False)
-    return task.scores | {"samples_per_second": task.scores["samples"] / (time.perf_counter() - start)}
+    trainer.validate(task, datamodule=loaders, verbose=False)
+    metrics = task.scores | {"samples_per_second": task.scores["samples"] / (time.perf_counter() - start)}
+    return metrics | ({"unreadable": len(loaders.unreadable)} if loaders.unreadable else {})
 
 
-def report(metrics: dict[str, Any], folder: RunFolder | None) -> None:
+def report(task: Task, metrics: dict[str, Any], folder: RunFolder | None) -> None:
+    task.report_details(folder)
+    if "unreadable" in metrics:
+        logger.warning("unreadable samples, named above and left out: %d", metrics["unreadable"])
     logger.info(
-        "top1 %.4f on %d samples, %.0f samples/s; backends: %s",
-        metrics["top1"],
+        "%s on %d samples, %.0f samples/s; backends: %s",
+        ", ".join(f"{name} {value:.4f}" for name, value in task.scores.items() if name != "samples"),
         metrics["samples"],
         metrics["samples_per_second"],
         ", ".join(metrics["backends"]) or "none",
@@ -68,21 +50,53 @@ def report(metrics: dict[str, Any], folder: RunFolder | None) -> None:
         logger.info("wrote %s", folder.metrics)
 
 
-def _check_task(checkpoint: Checkpoint, splits: Splits, data: DataConfig) -> None:
-    description = checkpoint.require_description()
-    if description.task != Classification.name:
-        raise ValueError(f"checkpoint {checkpoint.path} is for the unknown task {description.task!r}")
-    if description.class_names != splits.class_names:
+def _evaluate_one_rank(config: EvalConfig) -> dict[str, Any]:
+    with run_log(silent=not is_first_rank()) as log_to, use_backend(config.backend), record_backends() as backends:
+        # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
+        kind = find_task(config.task)
+        setup = kind.set_up_scoring(config, read_checkpoint(config.checkpoint) if config.checkpoint else None)
+        task, loaders = kind(setup.model.eval(), setup.description), Loaders(None, setup.validation, config.data)
+        loaders.unreadable.update(setup.unreadable)
+        folder = on_first_rank(build_trainer(config.trainer, logger=False), lambda: _claim_folder(config))
+        if folder and is_first_rank():
+            log_to(folder.log)
+        metrics = score(task, loaders, config.trainer) | {"backends": sorted(backends)}
+        if is_first_rank():
+            report(task, metrics, folder)
+    return metrics
+
+
+def _claim_folder(config: EvalConfig) -> RunFolder | None:
+    if config.output_dir is None:
+        return None
+    folder = RunFolder.claim(config.output_dir)
+    folder.write_config(to_yaml(config))
+    return folder
+
+
+def _configure(overrides: dict[str, str]) -> EvalConfig:
+    """Fill in the task, the model and the data: from our checkpoint, or else from the model's training config."""
+    if "model.checkpoint" in overrides:  # as in training
+        overrides["checkpoint"] = overrides.pop("model.checkpoint")
+    path = parse_path("checkpoint", overrides.get("checkpoint", "null"))
+    description = read_checkpoint(path).description if path else None
+    family = overrides.pop("model", None)
+    if description:
+        task, name, data = description.task, description.model_name, description.data
+    else:
+        defaults = compose("train", TrainConfig, {"model": family} if family else {})
+        task, name, data = defaults.task, defaults.model.name if family else "", {"name": defaults.data.name}
+
+    root = parse_path("data.root", overrides["data.root"]) if "data.root" in overrides else data.get("root")
+    same_data = overrides.get("data", data["name"]) == data["name"] and root == data.get("root")
+    inherited = {key: value for key, value in data.items() if same_data or key == "batch_size"}
+    chosen = {"task": task, "data": data["name"], "model.name": f"'{name}'"}
+    config = compose("eval", EvalConfig, chosen | overrides, find_task(task).scoring_defaults | inherited)
+
+    if path is None and not config.model.pretrained:
         raise ValueError(
-            f"checkpoint {checkpoint.path} has the classes {description.class_names}, "
-            f"but data={data.name} has {splits.class_names}"
+            "name the weights to score: checkpoint=RUN/checkpoints/best.ckpt, or model.name=NAME model.pretrained=true"
         )
-
-
-def _recorded_data(checkpoint: Checkpoint, chosen: str | None) -> dict[str, str]:
-    """Overrides that select the checkpoint's preprocessing and, unless the user chose other data, its data."""
-    data = checkpoint.require_description().data
-    overrides = {"data.image_size": "null", "data.crop_pct": "null", "data.batch_size": str(data["batch_size"])}
-    if chosen is None:
-        overrides |= {"data": data["name"], "data.root": data["root"] or "null"}
-    return overrides
+    if not config.model.name:
+        raise ValueError(f"add model.name=NAME: {path or 'model.pretrained=true'} does not say which model it is for")
+    return config

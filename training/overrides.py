@@ -3,22 +3,28 @@
 import difflib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import reduce
 from typing import Any, TypeVar, cast
 
 import hydra
 import yaml
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .config import JobConfig
+from .tasks import TASKS, find_task
 
 Config = TypeVar("Config", bound=JobConfig)
 
-# These bypass Hydra, whose grammar rejects or rewrites spaces, accents, brackets, commas, `=` and `${`.
-PATH_KEYS = ("output_dir", "checkpoint", "model.checkpoint", "data.root")
+_GROUPS = ("augmentation", "data", "experiment", "logger", "model", "optimizer", "trainer")
+
+
+def is_path_key(key: str) -> bool:
+    """These bypass Hydra, whose grammar rejects or rewrites spaces, accents, brackets, commas, `=` and `${`."""
+    of_data = {f"data.{leaf}" for task in TASKS.values() for leaf in task.data_config.path_keys}
+    return key.lstrip("+") in {"output_dir", "checkpoint", "model.checkpoint", *of_data}
 
 
 def split_overrides(arguments: Sequence[str]) -> dict[str, str]:
@@ -34,33 +40,52 @@ def split_overrides(arguments: Sequence[str]) -> dict[str, str]:
     return overrides
 
 
-def compose(name: str, schema: type[Config], overrides: Mapping[str, str]) -> Config:
-    """Compose `configs/<name>.yaml` with the overrides. Paths come back absolute."""
-    paths = {key.lstrip("+"): value for key, value in overrides.items() if key.lstrip("+") in PATH_KEYS}
+def compose(
+    name: str, schema: type[Config], overrides: Mapping[str, str], data_defaults: Mapping[str, Any] | None = None
+) -> Config:
+    """Compose `configs/<name>.yaml` with the overrides. Paths come back absolute.
+
+    `data_defaults` take the place of the data file's values, for the keys that the overrides leave alone.
+    """
+    paths = {key.lstrip("+"): parse_path(key, value) for key, value in overrides.items() if is_path_key(key)}
     # Paths go in as null, so that Hydra still checks that their keys exist.
-    arguments = [f"{key}={value}" for key, value in overrides.items() if key.lstrip("+") not in PATH_KEYS]
+    arguments = [f"{key}={value}" for key, value in overrides.items() if not is_path_key(key)]
     arguments += [f"{key}=null" for key in paths]
+    given = {key.lstrip("+") for key in overrides}
+    defaults = {f"data.{leaf}": value for leaf, value in (data_defaults or {}).items() if f"data.{leaf}" not in given}
     with hydra.initialize_config_module("widekernel.configs", version_base="1.3"):
         try:
-            composed = OmegaConf.merge(OmegaConf.structured(schema), hydra.compose(name, arguments))
-            config = cast(Config, OmegaConf.to_object(composed))
+            composed = hydra.compose(name, arguments)
+            structure = OmegaConf.structured(schema)
+            structure.data = OmegaConf.structured(_data_schema(composed, given))
+            config = cast(Config, OmegaConf.to_object(OmegaConf.merge(structure, composed)))
         except (HydraException, OmegaConfBaseException) as error:
             raise ValueError(_explain(error, name, arguments)) from error
-    for key, value in paths.items():
+    for key, value in (defaults | paths).items():
         *groups, leaf = key.split(".")
-        setattr(reduce(getattr, groups, config), leaf, _parse_path(key, value))
+        if hasattr(group := reduce(getattr, groups, config), leaf):
+            setattr(group, leaf, value)
     return config
+
+
+def _data_schema(composed: DictConfig, given: set[str]) -> type:
+    schema = find_task(composed.task).data_config
+    known = {field.name for field in fields(schema)}
+    if foreign := [key for key in composed.data if key not in known and f"data.{key}" not in given]:
+        raise ValueError(f"data={composed.data.name} is not for the task {composed.task}, which has no {foreign[0]}")
+    return schema
 
 
 def to_yaml(config: JobConfig) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def describe_settings(name: str, schema: type[JobConfig]) -> str:
-    return f"Keys and their defaults (nested ones as in data.batch_size=32):\n\n{to_yaml(compose(name, schema, {}))}"
+def describe_settings(name: str, schema: type[JobConfig], overrides: Mapping[str, str] | None = None) -> str:
+    config = compose(name, schema, overrides or {})
+    return f"Keys and their defaults (nested ones as in data.batch_size=32):\n\n{to_yaml(config)}"
 
 
-def _parse_path(key: str, value: str) -> str | None:
+def parse_path(key: str, value: str) -> str | None:
     if value == "null":
         return None
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # quoted for Hydra, out of habit
@@ -75,16 +100,23 @@ def _explain(error: Exception, name: str, arguments: Sequence[str]) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return f"unknown {group} {option!r}; choose from {', '.join(error.options)}"
-    defaults = cast(dict, OmegaConf.to_container(hydra.compose(name)))
-    known = [*defaults, *flatten(defaults)]
+    groups = _GROUPS if name == "train" else ("data",)
+    try:
+        chosen = hydra.compose(name, [argument for argument in arguments if argument.partition("=")[0] in groups])
+    except HydraException:
+        chosen = hydra.compose(name)
+    defaults = cast(dict, OmegaConf.to_container(chosen))
+    known = [*groups, *defaults, *flatten(defaults)]
     for key, _, _ in (argument.partition("=") for argument in arguments):
-        if key.startswith("model.arguments.") and "model" in known:
+        if key.startswith("model.arguments.") and key not in known:
             return f"{key} is not in the config; add it with +{key}=..."
-        if (key := key.lstrip("+")) not in known and not ("model" in known and key.startswith("model.arguments")):
+        if (key := key.lstrip("+")) not in known and not key.startswith("model.arguments"):
             close = difflib.get_close_matches(key, known, n=1)
             return f"unknown key {key!r}" + (f"; did you mean {close[0]}?" if close else "")
     culprit = getattr(error, "full_key", None) or getattr(error, "override", None)
     reason = str(error).partition("\n")[0]
+    if reason.startswith(("Ambiguous value", "Sweep parameters")):
+        reason += "; to sweep over several values, add --multirun"
     return f"{culprit}: {reason}" if culprit else reason
 
 

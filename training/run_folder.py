@@ -35,6 +35,8 @@ class RunFolder:
         self.path = path
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.json"
+        self.class_figures = path / "classes.json"
+        self.confusion = path / "confusion.png"
         self.log = path / "run.log"
         self.best_checkpoint = path / "checkpoints" / "best.ckpt"
         self.last_checkpoint = path / "checkpoints" / "last.ckpt"

@@ -12,17 +12,22 @@ from pathlib import Path
 _NEEDLESS_WARNINGS = (
     ".*does not have many workers",
     ".*is smaller than the logging interval",
+    ".*in eval mode at the start of training",
+    ".*`srun` command is available",
     ".*LeafSpec.* is deprecated",
 )
 
 
 @contextmanager
-def run_log() -> Iterator[Callable[[Path], None]]:
-    """Yield a function that names the log file. Earlier messages wait for it, since a refused run gets no folder."""
+def run_log(silent: bool = False) -> Iterator[Callable[[Path], None]]:
+    """Yield a function that names the log file. Earlier messages wait for it, since a refused run gets no folder.
+
+    All ranks but the first are `silent`.
+    """
     logger = logging.getLogger("widekernel")
     held = MemoryHandler(capacity=1)  # keeps everything until it has a target, then passes each message on
     terminal = logging.StreamHandler(sys.stdout)
-    terminal.setLevel(logging.INFO)
+    terminal.setLevel(logging.ERROR if silent else logging.INFO)
 
     with ExitStack() as stack:
 
@@ -33,7 +38,8 @@ def run_log() -> Iterator[Callable[[Path], None]]:
             held.setTarget(file)
             held.flush()
 
-        for source, level in ((logger, logging.DEBUG), (logging.getLogger("lightning.pytorch"), logging.WARNING)):
+        lightning = [(logging.getLogger(f"lightning.{part}"), logging.WARNING) for part in ("pytorch", "fabric")]
+        for source, level in ((logger, logging.DEBUG), *lightning):
             stack.callback(source.setLevel, source.level)
             source.setLevel(level)
         for handler in (terminal, held):

@@ -1,21 +1,21 @@
-"""Gives each epoch its own seeds. Lightning saves no random state, and this way a resumed run needs none."""
+"""Seeds each sample and each batch from its place in the run, so that resuming needs no saved random state."""
+
+import random
 
 import numpy as np
-from lightning import Callback, LightningModule, Trainer, seed_everything
+import torch
 
 
-def sample_order(seed: int, epoch: int, count: int) -> list[int]:
-    return np.random.default_rng([seed, epoch]).permutation(count).tolist()
+def seed_host(seed: int) -> None:
+    """Seed Python, NumPy and PyTorch's CPU generator. `torch.manual_seed` is too slow to call for every sample."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
-def seed_process(seed: int, epoch: int, worker: int = -1) -> None:
-    """Seed Python, NumPy and PyTorch in a loader's worker, or by default in the main process."""
-    seed_everything(int(np.random.SeedSequence([seed, epoch, worker + 2]).generate_state(1)[0]), verbose=False)
-
-
-class SeedEachEpoch(Callback):
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        seed_process(self.seed, trainer.current_epoch)
+def seed_batch(seed: int, epoch: int, batch: int, rank: int, device: torch.device) -> None:
+    """Seed what a training step draws: dropout, stochastic depth and the augmentation of whole batches."""
+    derived = int(np.random.SeedSequence([seed, epoch, batch, rank, 1]).generate_state(1)[0])
+    seed_host(derived)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(derived)

@@ -1,101 +1,133 @@
-"""What training any model involves: optimizer, schedule, a check on the loss, and a self-contained checkpoint."""
+"""What a task supplies, and what all tasks share: the optimizer's step, scoring, and a self-contained checkpoint."""
 
-import time
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from lightning import LightningModule
-from timm.optim import create_optimizer_v2, get_optimizer_class, get_optimizer_info, list_optimizers
-from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
-from ..models import Description
+from ..models import Checkpoint, Description, create_model
 from ..models.checkpoint import DESCRIPTION_KEY
-from .config import TrainConfig
+from .config import EvalConfig, LoaderConfig, ModelConfig, TrainConfig, WeightsConfig
+from .loaders import Batch, Loaders, Samples
+from .optimization import create_optimizer, create_schedule
+from .ranks import gather
+from .run_folder import RunFolder
 
-Batch = tuple[Tensor, Tensor]
+
+@dataclass(frozen=True)
+class Setup:
+    """A model and the data for it."""
+
+    model: nn.Module
+    description: Description
+    validation: Samples
+    train: Samples | None = None
+    unreadable: Sequence[str] = ()  # files that were rejected, and named in the log, while indexing
 
 
-def check_optimizer(name: str) -> None:
-    """Raise now if timm's optimizer of this name is not going to train."""
-    if name not in (names := list_optimizers()):
-        raise ValueError(f"unknown optimizer.name {name!r}; timm has {', '.join(map(str, names))}")
-    if get_optimizer_info(name).second_order:
-        raise ValueError(f"cannot use optimizer.name={name}: it needs second derivatives of the loss")
+def build_model(
+    config: WeightsConfig, checkpoint: Checkpoint | None, **from_data: Any
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The configured model, and the arguments with which a checkpoint can rebuild it."""
+    inherited = checkpoint.arguments_for(config.name) if checkpoint else {}
+    arguments = inherited | config.arguments | from_data
+    if isinstance(config, ModelConfig) and config.kernel_size:
+        arguments["grow_kernels_to"] = config.kernel_size
     try:
-        get_optimizer_class(name)
-    except (AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use optimizer.name={name}: {error}") from error
+        return create_model(config.name, config.pretrained, checkpoint, **arguments), arguments
+    except (AssertionError, TypeError) as error:  # timm checks many arguments with `assert`
+        raise ValueError(f"the arguments {arguments} do not suit {config.name}: {error}") from error
 
 
 class Task(LightningModule):
-    """A subclass gives `compute_loss` and `validation_step`, and fills `scores` at the end of each validation."""
+    """A subclass sets the class attributes, writes the first four methods, and gets a line in `tasks.py`."""
 
-    monitor: str  # the entry of `scores` that picks the best checkpoint; higher is better
+    name: ClassVar[str]  # checkpoints record it, so it never changes
+    monitor: ClassVar[str]  # the score that picks the best checkpoint; higher is better
+    data_config: ClassVar[type[LoaderConfig]]
+    scoring_defaults: ClassVar[dict[str, Any]] = {}  # `data` keys that evaluation sets unless the user does
+
+    @classmethod
+    def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
+        """Read the data and build the model. `checkpoint` holds the weights to start or resume from."""
+        raise NotImplementedError
+
+    @classmethod
+    def set_up_scoring(cls, config: EvalConfig, checkpoint: Checkpoint | None) -> Setup:
+        """Read the validation data and build the model. Weights that are not ours come with no description."""
+        raise NotImplementedError
+
+    def compute_loss(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def score_batch(self, batch: Batch) -> dict[str, Tensor]:
+        """One value per sample under each name."""
+        raise NotImplementedError
+
+    def summarise(self, values: dict[str, Tensor]) -> dict[str, float]:
+        """The figures to report, from the values of all samples on all ranks."""
+        return {name: per_sample.double().mean().item() for name, per_sample in values.items()}
+
+    def report_details(self, folder: RunFolder | None) -> None:
+        """Log, and write to the folder, what `sample_values` show beyond the figures."""
 
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__()
         self.model = model
         self.description = description
         self.config = config  # None when only scoring
-        self.scores: dict[str, float] = {}
-        self.trained_samples = 0
-        self.training_seconds = 0.0
+        self.scores: dict[str, float] = {}  # of the latest validation, with `samples`
+        self.sample_values: dict[str, Tensor] = {}
+        self._scored: list[dict[str, Tensor]] = []
 
-    def compute_loss(self, batch: Batch) -> Tensor:
-        raise NotImplementedError
+    @property
+    def loaders(self) -> Loaders:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         assert self.config is not None
-        recipe, limits = self.config.optimizer, self.config.trainer
-        optimizer = create_optimizer_v2(self.model, recipe.name, recipe.lr, recipe.weight_decay)
-        self.trainer.fit_loop.setup_data()  # counts the batches
-        steps_per_epoch = int(self.trainer.num_training_batches)
+        limits = self.config.trainer
+        # Under fp16's loss scaling, a fused optimizer's gradients are still scaled when they would be clipped.
+        may_fuse = self.device.type == "cuda" and self.trainer.precision != "16-mixed"
+        optimizer = create_optimizer(self.model, self.config.optimizer, may_fuse)
+        steps_per_epoch = math.ceil(self.loaders.batches_per_epoch / limits.accumulate_grad_batches)
         steps = limits.max_epochs * steps_per_epoch if limits.max_epochs > 0 else limits.max_steps
-        warmup = int(steps * recipe.warmup_fraction)
         # Kept from Lightning, which would restore the old length into a resumed run that was given more epochs.
-        self.schedule = CosineLRScheduler(
-            optimizer,
-            t_initial=steps - warmup,
-            warmup_t=warmup,
-            warmup_lr_init=recipe.lr / (warmup + 1),
-            warmup_prefix=True,
-            t_in_epochs=False,
-        )
+        self.schedule = create_schedule(optimizer, self.config.optimizer, steps)
         return optimizer
 
-    def on_train_start(self) -> None:
-        self._stop_at_step_limit()
-
-    def on_train_epoch_start(self) -> None:
-        self._clock = time.perf_counter()
-
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self.schedule.step_update(self.global_step)
-
     def training_step(self, batch: Batch) -> Tensor:
-        loss = self.compute_loss(batch)
-        self.log("train/loss", loss, prog_bar=True)
-        self.log("train/lr", self.schedule.optimizer.param_groups[0]["lr"])
-        return loss
+        self.schedule.step_update(self.global_step)
+        return self.compute_loss(batch)
 
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        # Here and not in training_step, where reading the loss would leave a GPU idle before the backward pass.
-        if not outputs["loss"].isfinite():
-            raise FloatingPointError(
-                f"the training loss is {outputs['loss'].item()} at step {self.global_step}; no checkpoint was "
-                "changed. Try a lower optimizer.lr"
-            )
-        now = time.perf_counter()
-        self.training_seconds += now - self._clock
-        self.trained_samples += len(batch[0])
-        self._clock = now
-        self._stop_at_step_limit()
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        # Lightning's own clipping refuses every fused optimizer under autocast.
+        if self.config and (limit := self.config.trainer.gradient_clip_val):
+            nn.utils.clip_grad_norm_([value for group in optimizer.param_groups for value in group["params"]], limit)
 
-    def _stop_at_step_limit(self) -> None:
-        assert self.config is not None
-        if 0 < self.config.trainer.max_steps <= self.global_step:
-            self.trainer.should_stop = True  # Lightning still validates the unfinished epoch
+    def validation_step(self, batch: Batch) -> None:
+        if len(batch) > 0:
+            self._scored.append({name: values.cpu() for name, values in self.score_batch(batch).items()})
+
+    def on_validation_epoch_end(self) -> None:
+        parts = defaultdict(list)
+        for batches, unreadable in gather(self.trainer, (self._scored, sorted(self.loaders.unreadable))):
+            self.loaders.note_unreadable(unreadable)
+            for batch in batches:
+                for name, values in batch.items():
+                    parts[name].append(values)
+        self._scored = []
+        if not parts:
+            raise ValueError(f"none of the {len(self.loaders.validation_set)} validation samples can be read")
+        self.sample_values = {name: torch.cat(values) for name, values in parts.items()}
+        self.scores = self.summarise(self.sample_values) | {"samples": len(next(iter(self.sample_values.values())))}
+        if math.isnan(self.scores[self.monitor]):
+            raise FloatingPointError(f"{self.monitor} on the validation data is NaN: the model has diverged")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Under the model's own keys, so that timm and plain PyTorch can load the file too.

@@ -2,103 +2,147 @@
 
 import logging
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer, seed_everything
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning import Callback, Trainer, seed_everything
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ..models import Description, create_model, read_checkpoint
+from ..models import load_model, read_checkpoint
 from ..ops import record_backends, use_backend
+from .averaging import WeightAverage
 from .checkpointing import AtomicCheckpointIO, KeepBestAndLast
-from .classification import Classification
 from .config import TrainConfig
-from .data.module import ImageData, read_splits
-from .data.preprocessing import resolve_preprocessing
 from .evaluate import report, score
+from .loaders import Loaders
+from .optimization import check_optimizer, prepare_model
 from .overrides import compose, split_overrides, to_yaml
-from .resuming import checkpoint_to_resume
+from .progress import Progress
+from .ranks import is_first_rank, on_first_rank, run_on_ranks, uses_cuda
+from .resuming import KeepPosition, check_same_classes, checkpoint_to_resume
 from .run_folder import RunFolder
 from .run_log import run_log
-from .seeding import SeedEachEpoch
-from .task import Task, check_optimizer
-from .trainer import build_trainer, check_trainer
+from .task import Task
+from .tasks import find_task
+from .trainer import build_trainer, determinism
 
 logger = logging.getLogger(__name__)
 
 
 def train(arguments: Sequence[str]) -> dict[str, Any]:
     """Run `train.py` with these `key=value` arguments and return its metrics."""
-    config = compose("train", TrainConfig, split_overrides(arguments))
+    return run_training(configure_training(split_overrides(arguments)))
 
-    with run_log() as log_to, use_backend(config.backend), record_backends() as backends:
+
+def configure_training(overrides: dict[str, str]) -> TrainConfig:
+    config = compose("train", TrainConfig, overrides)
+    check_optimizer(config.optimizer.name)
+    if config.logger.tensorboard and not (find_spec("tensorboard") or find_spec("tensorboardX")):
+        raise ValueError("logger=tensorboard needs TensorBoard: pip install tensorboard")
+    return config
+
+
+def run_training(config: TrainConfig) -> dict[str, Any]:
+    return run_on_ranks(_train_one_rank, config)
+
+
+def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
+    with (
+        run_log(silent=not is_first_rank()) as log_to,
+        use_backend(config.backend),
+        record_backends() as backends,
+        determinism(config.trainer.deterministic),
+    ):
         # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
         resume_from = checkpoint_to_resume(config)
-        check_optimizer(config.optimizer.name)
-        splits = read_splits(config.data)
-        seed_everything(config.seed, verbose=False)
-        task = _build_task(config, splits.class_names, resume_from or config.model.checkpoint)
-        check_trainer(config.trainer)
-        folder = RunFolder.claim(config.output_dir, resume=config.resume)
-        config.output_dir = str(folder.path)
-        folder.write_config(to_yaml(config))
-        folder.metrics.unlink(missing_ok=True)  # it would soon describe a replaced checkpoint
-        log_to(folder.log)
+        task, loaders = _set_up(config, resume_from)
+        folder = on_first_rank(build_trainer(config.trainer, logger=False), lambda: _claim_folder(config))
+        if is_first_rank():
+            log_to(folder.log)
 
-        keeper = KeepBestAndLast(folder)
-        trainer = build_trainer(
-            config.trainer,
-            logger=CSVLogger(folder.path, name="logs"),
-            callbacks=[SeedEachEpoch(config.seed), keeper],
-            plugins=[AtomicCheckpointIO()],
-            reload_dataloaders_every_n_epochs=1,
-        )
-        logger.info(
-            "training %s (%s parameters) on %d images of %s; %s, %s, backend=%s\noutput_dir: %s",
-            config.model.name,
-            f"{sum(parameter.numel() for parameter in task.parameters()):,}",
-            len(splits.train),
-            config.data.name,
-            trainer.strategy.root_device,
-            trainer.precision,
-            config.backend,
-            folder.path,
-        )
-        _fit(trainer, task, ImageData(splits, config.data, task.description.preprocessing, config.seed), resume_from)
-
-        metrics = score(read_checkpoint(folder.best_checkpoint), splits, config.data, config.trainer)
-        metrics |= {"backends": sorted(backends), "step": keeper.best["step"]}
-        if task.trained_samples:
-            metrics["train_samples_per_second"] = task.trained_samples / task.training_seconds
-        report(metrics, folder)
+        metrics = _fit(task, loaders, folder, resume_from)
+        best = type(task)(load_model(folder.best_checkpoint), task.description)
+        metrics = score(best, loaders, config.trainer) | {"backends": sorted(backends)} | metrics
+        if is_first_rank():
+            report(best, metrics, folder)
     return metrics
 
 
-def _build_task(config: TrainConfig, class_names: list[str], weights: str | Path | None) -> Task:
-    name = config.model.name
+def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loaders]:
+    ranks = config.trainer.devices * config.trainer.num_nodes
+    if config.trainer.sync_batchnorm and ranks > 1 and not uses_cuda(config.trainer):
+        raise ValueError("trainer.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for the CPU")
+    weights = resume_from or config.model.checkpoint
     checkpoint = read_checkpoint(weights) if weights else None
-    inherited = checkpoint.arguments_for(name) if checkpoint else {}
-    arguments = inherited | config.model.arguments | {"num_classes": len(class_names)}
-    try:
-        model = create_model(name, config.model.pretrained, checkpoint, **arguments)
-    except (AssertionError, TypeError) as error:  # timm checks many arguments with `assert`
-        raise ValueError(f"model.arguments {config.model.arguments} do not suit {name}: {error}") from error
-    description = Description(
-        task=Classification.name,
-        model_name=name,
-        model_arguments=arguments,
-        class_names=class_names,
-        preprocessing=resolve_preprocessing(model, config.data, arguments.get("in_chans")),
-        data={"name": config.data.name, "root": config.data.root, "batch_size": config.data.batch_size},
+    seed_everything(config.seed, verbose=False)
+    task = find_task(config.task)
+    setup = task.set_up_training(config, checkpoint)
+    if resume_from and checkpoint:
+        check_same_classes(checkpoint, setup.description)
+    prepare_model(setup.model, config)
+    preload = config.augmentation is not None and config.augmentation.preload
+    loaders = Loaders(setup.train, setup.validation, config.data, config.seed, preload)
+    loaders.unreadable.update(setup.unreadable)
+    return task(setup.model, setup.description, config), loaders
+
+
+def _claim_folder(config: TrainConfig) -> RunFolder:
+    folder = RunFolder.claim(config.output_dir, resume=config.resume)
+    config.output_dir = str(folder.path)
+    folder.write_config(to_yaml(config))
+    folder.metrics.unlink(missing_ok=True)  # it would soon describe a replaced checkpoint
+    return folder
+
+
+def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | None) -> dict[str, Any]:
+    config = task.config
+    assert config is not None
+    progress = Progress(config.trainer)
+    average = WeightAverage(config.optimizer.ema_decay) if config.optimizer.ema_decay else None
+    keeper = KeepBestAndLast(folder, progress, average)
+    callbacks: list[Callback] = [progress, KeepPosition(loaders), *filter(None, [average]), keeper]
+    # The step limit stays with `Progress`. Given one, Lightning skips the start-of-epoch hooks on resuming.
+    trainer = build_trainer(
+        config.trainer,
+        plugins=[AtomicCheckpointIO()],
+        logger=_loggers(config, folder),
+        callbacks=callbacks,
+        max_epochs=config.trainer.max_epochs,
+        accumulate_grad_batches=config.trainer.accumulate_grad_batches,
+        check_val_every_n_epoch=config.trainer.check_val_every_n_epoch,
+        reload_dataloaders_every_n_epochs=1,
     )
-    return Classification(model, description, config)
-
-
-def _fit(trainer: Trainer, task: Task, data: ImageData, resume_from: Path | None) -> None:
+    _announce(trainer, task, loaders, config, folder)
     try:
-        trainer.fit(task, datamodule=data, ckpt_path=resume_from, weights_only=True)
-    except MisconfigurationException as error:  # such as resuming with fewer epochs than are done
-        raise ValueError(f"check the trainer settings: {error}") from error
+        trainer.fit(task, datamodule=loaders, ckpt_path=resume_from, weights_only=True)
     except SIGTERMException as error:  # a SystemExit that would report success
         raise InterruptedError("stopped by SIGTERM; continue with resume=true") from error
+
+    metrics = {"step": keeper.best.get("step")}
+    if loaders.drawn_samples:
+        metrics["train_samples_per_second"] = trainer.world_size * loaders.drawn_samples / progress.training_seconds
+    return metrics
+
+
+def _loggers(config: TrainConfig, folder: RunFolder) -> list[Logger]:
+    loggers: list[Logger] = [CSVLogger(folder.path, name="logs")]
+    if config.logger.tensorboard:
+        loggers.append(TensorBoardLogger(folder.path, name="tensorboard", version="", default_hp_metric=False))
+    return loggers
+
+
+def _announce(trainer: Trainer, task: Task, loaders: Loaders, config: TrainConfig, folder: RunFolder) -> None:
+    assert loaders.train_set is not None
+    logger.info(
+        "training %s (%s parameters) on %d samples of %s; %s, %s, backend=%s\noutput_dir: %s",
+        config.model.name,
+        f"{sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad):,}",
+        len(loaders.train_set),
+        config.data.name,
+        f"{trainer.strategy.root_device}" + f" and {trainer.world_size - 1} more" * (trainer.world_size > 1),
+        trainer.precision,
+        config.backend,
+        folder.path,
+    )

@@ -1,6 +1,8 @@
 """Builds Lightning's Trainer from the `trainer` config group."""
 
-from dataclasses import asdict
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,24 +10,44 @@ from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from .config import TrainerConfig
+from .ranks import cluster_environment, uses_cuda
 
 
-def build_trainer(config: TrainerConfig, **options: Any) -> Trainer:
-    settings = asdict(config)
-    # The task stops itself. Given a step limit, Lightning skips the start-of-epoch hooks on resuming.
-    settings.pop("max_steps", None)
-    if config.precision == "auto":
-        on_gpu = config.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
-        has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        settings["precision"] = "bf16-mixed" if has_bf16 else "32-true"
+def build_trainer(config: TrainerConfig, plugins: Sequence[Any] = (), **options: Any) -> Trainer:
+    precision: Any = config.precision
+    if precision == "auto":
+        has_bf16 = uses_cuda(config) and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16-mixed" if has_bf16 else "32-true"
     try:
-        return Trainer(devices=1, enable_model_summary=False, num_sanity_val_steps=0, **settings, **options)
+        return Trainer(
+            accelerator=config.accelerator,
+            devices=config.devices,
+            num_nodes=config.num_nodes,
+            strategy="ddp" if config.devices * config.num_nodes > 1 else "auto",
+            precision=precision,
+            plugins=[cluster_environment(), *plugins],
+            enable_progress_bar=config.enable_progress_bar,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+            use_distributed_sampler=False,  # it pads with repeats, which validation would count
+            inference_mode=False,
+            **options,
+        )
     except (MisconfigurationException, ValueError) as error:
         raise ValueError(
-            f"cannot use trainer.accelerator={config.accelerator} with trainer.precision={config.precision}: {error}"
+            f"cannot use trainer.accelerator={config.accelerator} with trainer.precision={config.precision} "
+            f"and trainer.devices={config.devices}: {error}"
         ) from error
 
 
-def check_trainer(config: TrainerConfig) -> None:
-    """Raise now if Lightning is going to refuse the accelerator or the precision."""
-    build_trainer(config, logger=False)
+@contextmanager
+def determinism(enabled: bool) -> Iterator[None]:
+    """Lightning's flag would leave the mode on for the rest of the process."""
+    before = torch.get_deterministic_debug_mode()
+    if enabled:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)

@@ -85,19 +85,19 @@ def test_a_checkpoint_is_plain_data_that_timm_loads_too(quick):
 
 
 def test_best_is_the_best_epoch_even_across_a_move_and_a_resume(quick, refusal, monkeypatch):
-    score, planted = Classification.on_validation_epoch_end, {3: 0.2, 6: 0.9, 9: 0.5, 12: 0.6}
+    score, real, planted = Classification.on_validation_epoch_end, {}, {3: 0.2, 6: 0.9, 9: 0.5, 12: 0.6}
 
     def plant(task):
         score(task)
         if task.trainer.state.fn == "fit":
-            task.scores["top1"] = planted[task.global_step]
+            real[task.global_step], task.scores["top1"] = task.scores["top1"], planted[task.global_step]
 
     monkeypatch.setattr(Classification, "on_validation_epoch_end", plant)
     train([*quick, "output_dir=run", "trainer.max_epochs=3"])
     Path("run").rename("moved")
     metrics = train([*quick, "output_dir=moved", "trainer.max_epochs=4", "resume=true"])
     assert metrics["step"] == torch.load("moved/checkpoints/best.ckpt", weights_only=True)["global_step"] == 6
-    assert metrics["top1"] == pytest.approx(logged("moved", "val/top1")[1])
+    assert metrics["top1"] == real[6]
     assert logged("moved", "train/lr")[-1] > 0, "the added epoch trained on the old, finished schedule"
     assert "max_epochs=2" in refusal("train", *quick, "output_dir=moved", "trainer.max_epochs=2", "resume=true")
 

@@ -7,7 +7,7 @@ from PIL.Image import Image
 from timm.data import create_transform
 from torch import Tensor, nn
 
-from ..config import DataConfig
+from .config import DataConfig
 
 _PILLOW_MODES = {1: "L", 3: "RGB"}
 

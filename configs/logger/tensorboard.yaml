@@ -1,0 +1,2 @@
+# TensorBoard events beside the CSV file.
+tensorboard: true

@@ -1,0 +1,54 @@
+"""Trains once for each combination of the values in a Hydra sweep, such as `optimizer.lr=1e-3,3e-3 seed=range(3)`."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from .overrides import is_path_key, parse_path, split_overrides
+from .ranks import is_first_rank
+from .tasks import find_task
+from .train import configure_training, run_training
+
+MAX_JOBS = 1000
+
+
+def sweep(arguments: Sequence[str]) -> list[dict[str, Any]]:
+    """Run the jobs in turn and return their metrics. Job N gets the folder `output_dir/N`."""
+    overrides = split_overrides(arguments)
+    choices = {key: values for key, value in overrides.items() if (values := _swept_values(key, value))}
+    combinations = list(itertools.islice(itertools.product(*choices.values()), MAX_JOBS + 1))
+    if len(combinations) > MAX_JOBS:
+        raise ValueError(f"the sweep over {', '.join(choices)} has more than {MAX_JOBS} jobs")
+    jobs = [dict(zip(choices, values, strict=True)) for values in combinations]
+    parent = parse_path("output_dir", overrides.get("output_dir", "null"))
+    # A mistake in the last job's settings shows before the first one runs.
+    configs = [
+        configure_training(overrides | job | ({"output_dir": os.path.join(parent, str(number))} if parent else {}))
+        for number, job in enumerate(jobs)
+    ]
+    results = [run_training(config) for config in configs]
+    if is_first_rank():
+        for number, (job, config, metrics) in enumerate(zip(jobs, configs, results, strict=True)):
+            monitor = find_task(config.task).monitor
+            print(f"job {number}: {monitor} {metrics[monitor]:.4f} ", *(f"{key}={value}" for key, value in job.items()))
+    return results
+
+
+def _swept_values(key: str, value: str) -> list[str]:
+    """Empty unless the value is a sweep. A comma in a path is part of its name."""
+    if is_path_key(key):
+        return []
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={value}")
+        if not override.is_sweep_override():
+            return []
+        values = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+    except HydraException as error:
+        raise ValueError(f"cannot sweep over {key}={value}: {str(error).splitlines()[0]}") from error
+    if not values:
+        raise ValueError(f"cannot sweep over {key}={value}: it has no values")
+    return values
