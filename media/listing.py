@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 from os import PathLike
 
-_SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+_LEFT_BY_SYSTEMS = frozenset(
+    {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "Thumbs.db", "desktop.ini"}
+)
 _NUMBER = re.compile(r"([0-9]+)")
 
 
@@ -15,13 +17,18 @@ def numeric_order(name: str) -> tuple[list[int | str], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
+def is_data(name: str) -> bool:
+    """False for the name of a hidden file or folder, and of what systems and archivers leave behind."""
+    return not name.startswith(".") and name not in _LEFT_BY_SYSTEMS
+
+
 def list_entries(folder: str | PathLike[str]) -> tuple[list[str], list[str]]:
-    """The names of the subfolders and of the files, in numeric order, without hidden ones and what systems leave."""
+    """The names of the subfolders and of the files that are data, in numeric order."""
     folders: list[str] = []
     files: list[str] = []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS:
+            if is_data(entry.name):
                 (folders if entry.is_dir() else files).append(entry.name)
     return sorted(folders, key=numeric_order), sorted(files, key=numeric_order)
 

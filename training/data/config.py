@@ -1,16 +1,28 @@
 """The `data` keys of image classification."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from timm.data import create_transform
 
 from ..config import LoaderConfig, require
 
 
 @dataclass
 class DataConfig(LoaderConfig):
+    """Keys with a default here are in the files of only some sources."""
+
+    path_keys: ClassVar[tuple[str, ...]] = ("root", "images")
+
     image_size: int | None
     crop_pct: float | None
     min_crop_area: float
     flip_probability: float
+    color_jitter: float = 0.0
+    auto_augment: str | None = None
+    held_out: bool = False
+    images: str | None = None
+    label_column: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -18,3 +30,22 @@ class DataConfig(LoaderConfig):
         require(self.crop_pct is None or 0 < self.crop_pct <= 1, "data.crop_pct", "in (0, 1]", self.crop_pct)
         require(0 < self.min_crop_area <= 1, "data.min_crop_area", "in (0, 1]", self.min_crop_area)
         require(0 <= self.flip_probability <= 1, "data.flip_probability", "in [0, 1]", self.flip_probability)
+        require(0 <= self.color_jitter <= 1, "data.color_jitter", "in [0, 1]", self.color_jitter)
+        require(
+            self.auto_augment is None or _is_policy(self.auto_augment),
+            "data.auto_augment",
+            "null or a policy of timm's, such as rand-m9-mstd0.5-inc1",
+            self.auto_augment,
+        )
+
+    def recorded(self) -> dict[str, Any]:
+        listed = {key: value for key in ("images", "label_column") if (value := getattr(self, key)) is not None}
+        return super().recorded() | {"held_out": True} | listed
+
+
+def _is_policy(policy: str) -> bool:
+    try:
+        create_transform(is_training=True, auto_augment=policy)
+    except (AssertionError, ValueError, KeyError, IndexError):
+        return False
+    return True

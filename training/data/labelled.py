@@ -1,6 +1,6 @@
 """What a source of labelled images hands to training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from PIL.Image import Image
@@ -14,6 +14,7 @@ class LabelledImages(Protocol):
 
 @dataclass(frozen=True)
 class Splits:
-    train: LabelledImages
+    train: LabelledImages  # may be empty when read for evaluation
     validation: LabelledImages
     class_names: list[str]
+    unreadable: list[str] = field(default_factory=list)  # left out while indexing, each with its cause

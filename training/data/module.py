@@ -3,19 +3,37 @@
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ...media.images import UnreadablePicture
+from ..loaders import UnreadableSample
 from . import fashion_mnist
+from .catalogue import make_splits
+from .class_folders import read_class_folders, read_imagenet
 from .config import DataConfig
+from .label_lists import read_label_lists
 from .labelled import LabelledImages, Splits
 from .preprocessing import Preprocess
+from .shards import read_shards
+from .splitting import Purpose, existing_root
 
 # Checkpoints record these names, so they never change.
-SOURCES = {"fashion_sample": fashion_mnist.read_sample, "fashion_mnist": fashion_mnist.read_whole_set}
+_READY_MADE = {"fashion_sample": fashion_mnist.read_sample, "fashion_mnist": fashion_mnist.read_whole_set}
+_LAYOUTS = {"folder": read_class_folders, "imagenet": read_imagenet, "webdataset": read_shards}
+SOURCES = (*_READY_MADE, *_LAYOUTS, "csv")
 
 
 def read_splits(config: DataConfig, class_names: list[str] | None = None, for_training: bool = True) -> Splits:
+    """With `class_names`, the user's labels are matched to them by name. Evaluation reads no more than it scores."""
     if config.name not in SOURCES:
         raise ValueError(f"unknown data.name {config.name!r}; choose from {', '.join(SOURCES)}")
-    return SOURCES[config.name](config.root)
+    if config.name in _READY_MADE:
+        return _READY_MADE[config.name](config.root)
+    root = existing_root(config.root)
+    purpose: Purpose = "train" if for_training else "validate" if config.held_out else "score"
+    if config.name == "csv":
+        catalogue = read_label_lists(root, purpose, config.images, config.label_column)
+    else:
+        catalogue = _LAYOUTS[config.name](root, purpose)
+    return make_splits(catalogue, purpose, class_names)
 
 
 class PreprocessedImages(Dataset[tuple[Tensor, int]]):
@@ -27,5 +45,8 @@ class PreprocessedImages(Dataset[tuple[Tensor, int]]):
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image, label = self.images[index]
+        try:
+            image, label = self.images[index]
+        except UnreadablePicture as error:
+            raise UnreadableSample(str(error)) from error
         return self.preprocess(image), label

@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from PIL.Image import Image
-from timm.data import create_transform
+from timm.data import create_transform, resolve_model_data_config
 from torch import Tensor, nn
 
 from .config import DataConfig
@@ -14,7 +14,7 @@ _PILLOW_MODES = {1: "L", 3: "RGB"}
 
 def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | None) -> dict[str, Any]:
     """The preprocessing of the model's weights, with the size and crop of `config` where it sets them."""
-    record: Any = model.pretrained_cfg
+    record = resolve_model_data_config(model)
     channels, height, width = record["input_size"]
     channels = in_chans or channels
     if channels not in _PILLOW_MODES:
@@ -34,7 +34,7 @@ def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | 
 
 
 class Preprocess:
-    """Resizes and normalises a picture. Given a data config, it also crops and flips at random, for training."""
+    """Resizes and normalises a picture. Given a data config, it also augments it at random, for training."""
 
     def __init__(self, preprocessing: dict[str, Any], augment: DataConfig | None = None) -> None:
         self.mode = _PILLOW_MODES[preprocessing["input_size"][0]]
@@ -47,7 +47,8 @@ class Preprocess:
                 # Beyond these proportions a crop of that area does not fit a square picture.
                 "ratio": (max(area, 3 / 4), min(1 / area, 4 / 3)),
                 "hflip": augment.flip_probability,
-                "color_jitter": None,
+                "color_jitter": augment.color_jitter or None,
+                "auto_augment": augment.auto_augment,
             }
         self.transform = create_transform(**preprocessing, **augmentation)
 

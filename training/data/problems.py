@@ -22,3 +22,7 @@ def report_unreadable(problems: Sequence[str]) -> None:
 def nothing_left(what: str, problems: Sequence[str]) -> ValueError:
     cause = f"; {len(problems)} file(s) cannot be read, such as: {problems[0]}" if problems else ""
     return ValueError(what + cause)
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")

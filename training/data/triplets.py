@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...media.listing import list_entries
 from .footage import Clip, Source, find_sources, load_clips, read_frames
-from .problems import nothing_left, report_unreadable
+from .problems import first_few, nothing_left, report_unreadable
 from .splitting import HELD_OUT_SHARE, Purpose, existing_root, find_split_folders, hold_out
 
 logger = logging.getLogger(__name__)
@@ -155,8 +155,10 @@ def _divide(clips: list[Clip], root: Path) -> tuple[list[tuple[Clip, range]], li
     names = [clip.path.relative_to(root).as_posix() for clip in clips]
     held = hold_out(names)
     if held:
-        chosen = ", ".join(names[index] for index in sorted(held)[:10]) + (", ..." if len(held) > 10 else "")
-        logger.info("no val/ folder: validating on %d of %d clips, by a fixed draw: %s", len(held), len(clips), chosen)
+        chosen = first_few([names[index] for index in sorted(held)])
+        logger.info(
+            "no val/ folder: validating on %d of %d clips, with a fixed seed: %s", len(held), len(clips), chosen
+        )
     parts = [(clip, range(len(clip))) for clip in clips]
     return [part for index, part in enumerate(parts) if index not in held], [parts[index] for index in sorted(held)]
 

@@ -1,0 +1,8 @@
+# A label list with a path and a label in each row. `root` is the list, or a folder with train.csv and val.csv.
+defaults:
+  - folder
+  - _self_
+
+name: csv
+images: null  # the folder that the paths start from; null: the list's own
+label_column: null  # its heading, or its number from 1; null: find it

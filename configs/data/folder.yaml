@@ -1,0 +1,12 @@
+# A folder per class, under train/ and val/ or with no split.
+name: folder
+root: null
+batch_size: 32
+num_workers: 2
+image_size: null  # null: the model's own
+crop_pct: null  # the share of each side that evaluation keeps; null: the model's own
+min_crop_area: 0.4  # training crops keep between this share of the area and all of it
+flip_probability: 0.5
+color_jitter: 0.0  # the largest change of brightness, contrast and saturation; timm skips it with auto_augment
+auto_augment: null  # a policy of timm's, such as rand-m9-mstd0.5-inc1
+held_out: false  # evaluation of data with no split: score only the tenth that training holds out

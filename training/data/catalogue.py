@@ -1,0 +1,162 @@
+"""The files that a reader found, and how they become two splits with one class map."""
+
+import io
+import logging
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL.Image import Image
+
+from ...media.images import UnreadablePicture, read_picture
+from ...media.listing import numeric_order
+from .labelled import Splits
+from .problems import first_few, nothing_left, report_unreadable
+from .splitting import Purpose, hold_out
+
+logger = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    """A picture file, or `size` bytes at `offset` in an archive, where they are called `member`."""
+
+    path: str
+    label: str
+    member: str = ""
+    offset: int = 0
+    size: int = 0
+
+
+@dataclass
+class Catalogue:
+    """`validation` is None where the data has no split. Then `train` holds all of it."""
+
+    root: Path
+    train: list[Entry] = field(default_factory=list)
+    validation: list[Entry] | None = None
+    problems: list[str] = field(default_factory=list)
+
+    def usable(self, path: str) -> bool:
+        """Whether the file is there and has content. If not, that is recorded."""
+        try:
+            if os.stat(path).st_size:
+                return True
+            self.problems.append(f"{path} is empty")
+        except OSError as error:
+            self.problems.append(f"{path}: {error.strerror}")
+        return False
+
+
+class PackedNames:
+    """Strings in one buffer. Reading a list of them would copy its pages into every forked loader worker."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        encoded = [os.fsencode(name) for name in names]
+        self._buffer = b"".join(encoded)
+        self._starts = np.cumsum([0, *map(len, encoded)])
+
+    def __getitem__(self, index: int) -> str:
+        return os.fsdecode(self._buffer[self._starts[index] : self._starts[index + 1]])
+
+
+class StoredImages:
+    """Decodes a picture when it is asked for, and raises `UnreadablePicture` if that fails."""
+
+    def __init__(self, entries: Sequence[Entry], class_numbers: Mapping[str, int]) -> None:
+        self.paths = PackedNames(entry.path for entry in entries)
+        self.members = PackedNames(entry.member for entry in entries)
+        self.offsets = np.array([entry.offset for entry in entries], np.int64)
+        self.sizes = np.array([entry.size for entry in entries], np.int64)
+        self.labels = np.array([class_numbers[entry.label] for entry in entries], np.int64)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Image, int]:
+        label, path, member = int(self.labels[index]), self.paths[index], self.members[index]
+        if not member:
+            return read_picture(path), label
+        try:
+            with open(path, "rb") as archive:
+                archive.seek(int(self.offsets[index]))
+                content = archive.read(int(self.sizes[index]))
+        except OSError as error:
+            raise UnreadablePicture(f"{member} in {path}: {error.strerror}") from error
+        return read_picture(io.BytesIO(content), f"{member} in {path}"), label
+
+
+def class_name(text: str) -> str:
+    """macOS spells accents in folder names with two characters, and a name need not be valid UTF-8."""
+    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="backslashreplace"))
+
+
+def make_splits(catalogue: Catalogue, purpose: Purpose, class_names: Sequence[str] | None) -> Splits:
+    """Labels are matched to `class_names` by name. Without them, the data's own classes are numbered in order."""
+    root, problems = catalogue.root, catalogue.problems
+    report_unreadable(problems)
+    train, validation = catalogue.train, catalogue.validation
+    if not train and (purpose == "train" or validation is None):
+        raise nothing_left(f"data.root {root} has no labelled images to {_USE[purpose]}", problems)
+    labels = {entry.label for entries in (train, validation or ()) for entry in entries}
+    names = sorted(labels, key=numeric_order) if class_names is None else list(class_names)
+    if unknown := labels - set(names):
+        raise ValueError(
+            f"data.root {root} has {len(unknown)} class(es) that the model does not know: "
+            f"{first_few(sorted(unknown, key=numeric_order))}; it knows {first_few(names)}"
+        )
+    if purpose == "train" and len(names) < 2:
+        raise nothing_left(f"training needs two classes or more, but data.root {root} has only {names[0]!r}", problems)
+
+    if validation is None and purpose == "score":
+        logger.info("%s has no validation split: scoring all of it", root)
+        validation = train
+    elif validation is None:
+        train, validation = _hold_out(train, root)
+    if not validation:
+        raise nothing_left(f"data.root {root} has no validation images", problems)
+    if purpose == "train":
+        _check_classes(train, validation, root)
+        logger.info("%d classes, %d training and %d validation images", len(names), len(train), len(validation))
+    numbers = {name: number for number, name in enumerate(names)}
+    trained = StoredImages(train if purpose == "train" else [], numbers)
+    return Splits(trained, StoredImages(validation, numbers), names, problems)
+
+
+_USE = {"train": "train on", "validate": "score", "score": "score"}
+
+
+def _hold_out(entries: list[Entry], root: Path) -> tuple[list[Entry], list[Entry]]:
+    by_class: dict[str, list[int]] = defaultdict(list)
+    for index, entry in enumerate(entries):
+        by_class[entry.label].append(index)
+    held: set[int] = set()
+    for indices in by_class.values():
+        # By file name alone, so that moving the data does not change the split.
+        names = [entries[index].member or os.path.basename(entries[index].path) for index in indices]
+        held.update(indices[position] for position in hold_out(names))
+    if not held:
+        raise ValueError(f"data.root {root} has no validation split, and no class with two images to make one from")
+    logger.info(
+        "%s has no validation split: holding out a tenth of each class (%d of %d images), with a fixed seed",
+        *(root, len(held), len(entries)),
+    )
+    return [entry for index, entry in enumerate(entries) if index not in held], [entries[i] for i in sorted(held)]
+
+
+def _check_classes(train: list[Entry], validation: list[Entry], root: Path) -> None:
+    trained, scored = ({entry.label for entry in entries} for entries in (train, validation))
+    untrained = first_few(sorted(scored - trained, key=numeric_order))
+    if not trained & scored:
+        raise ValueError(f"data.root {root}: none of the validation classes has training images: {untrained}")
+    if untrained:
+        logger.warning("classes with validation images but none to train on: %s", untrained)
+    spellings = defaultdict(list)
+    for name in sorted(trained | scored):
+        spellings[name.casefold()].append(name)
+    if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        logger.warning("classes that differ only in case are kept apart: %s", first_few(twins))

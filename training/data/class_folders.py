@@ -1,0 +1,89 @@
+"""A folder per class: the user's own, or ImageNet's."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from timm.data.readers.reader_image_folder import find_images_and_targets
+
+from ...media.images import PICTURE_SUFFIXES, is_picture
+from ...media.listing import is_data, list_entries, walk
+from .catalogue import Catalogue, Entry, class_name
+from .problems import first_few
+from .splitting import Purpose, find_split_folders
+
+logger = logging.getLogger(__name__)
+
+_HINT = "put them in a folder per class, or list their labels and use data=csv"
+
+
+def read_class_folders(root: Path, purpose: Purpose) -> Catalogue:
+    """A picture at any depth belongs to the class folder at the top."""
+    return _read(root, purpose, _list_classes)
+
+
+def read_imagenet(root: Path, purpose: Purpose) -> Catalogue:
+    """As timm reads it: a picture belongs to the folder that it lies in."""
+    if (root / "ILSVRC/Data/CLS-LOC").is_dir():  # as Kaggle's archive unpacks
+        root /= "ILSVRC/Data/CLS-LOC"
+    if (validation := root / "val").is_dir() and not list_entries(validation)[0]:
+        raise ValueError(f"{validation} has no class folders: sort its images into a folder per synset, as in train/")
+    return _read(root, purpose, _list_with_timm)
+
+
+def _read(root: Path, purpose: Purpose, list_split: Callable[[Path, Catalogue], list[Entry]]) -> Catalogue:
+    if not root.is_dir():
+        raise ValueError(f"data.root {root} is a file, not a folder of classes; a label list needs data=csv")
+    train, validation = find_split_folders(root)
+    if train and validation and not list_entries(validation)[0]:
+        logger.warning("%s has no class folders, so it cannot be scored", validation)
+        validation = None
+    if validation and not train and purpose == "train":
+        raise ValueError(f"data.root {root} has {validation.name}/ but no train/")
+    catalogue = Catalogue(root)
+    if purpose == "train" or not validation:
+        catalogue.train = list_split(train or root, catalogue)
+    if validation:
+        catalogue.validation = list_split(validation, catalogue)
+    return catalogue
+
+
+def _list_classes(folder: Path, catalogue: Catalogue) -> list[Entry]:
+    classes, files = list_entries(folder)
+    if loose := list(filter(is_picture, files)):
+        if not classes:
+            raise ValueError(f"{folder} has {len(loose)} picture(s) but no class folders: {_HINT}")
+        logger.warning("%s: leaving out %d picture(s) in no class folder: %s", folder, len(loose), first_few(loose))
+    entries: list[Entry] = []
+    empty, others = [], []
+    for name in classes:
+        label, count = class_name(name), len(entries)
+        for parent, files in walk(folder / name):
+            for file in files:
+                if not is_picture(file):
+                    others.append(file)
+                elif catalogue.usable(path := os.path.join(parent, file)):
+                    entries.append(Entry(path, label))
+        if len(entries) == count:
+            empty.append(name)
+    if others:
+        logger.info("%s: ignoring %d file(s) that are not pictures: %s", folder, len(others), first_few(others))
+    if empty:
+        logger.warning("%s: leaving out %d class folder(s) with no pictures: %s", folder, len(empty), first_few(empty))
+    return entries
+
+
+def _list_with_timm(folder: Path, catalogue: Catalogue) -> list[Entry]:
+    samples, numbers = find_images_and_targets(str(folder), types=PICTURE_SUFFIXES)
+    labels = {number: class_name(name) for name, number in numbers.items()}
+    start = len(os.path.join(folder, ""))
+    entries = []
+    for path, number in samples:
+        if not all(map(is_data, path[start:].split(os.sep))):
+            continue
+        if labels[number]:
+            entries.append(Entry(path, labels[number]))
+        else:
+            catalogue.problems.append(f"{path} is in no class folder")
+    return entries
