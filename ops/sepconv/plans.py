@@ -50,15 +50,13 @@ def choose(result: str, problem: Problem, card: Card) -> Launch:
     if result == "input":
         return input_gradient(problem)
     # A filter's gradient is a sum over all channels, which the faster kernels must hold at once.
-    if (
-        problem.dtype != torch.float64
-        and max(problem.taps) <= _LONG
-        and (result == "output" or problem.channel_groups == 1)
-    ):
-        launch = tiled(result, problem, _tiling(problem))
-        if launch.shared_bytes <= card.shared_bytes:
-            return launch
-    return direct(result, problem)
+    suits_fast = max(problem.taps) <= _LONG and (result == "output" or problem.channel_groups == 1)
+    fast = []
+    if suits_fast and problem.dtype.itemsize == 2 and min(problem.taps) > _SHORT:
+        fast += [banded(result, problem, card, warps) for warps in (8, 4)]
+    if suits_fast and problem.dtype != torch.float64:
+        fast.append(tiled(result, problem, _tiling(problem)))
+    return next((launch for launch in fast if launch.shared_bytes <= card.shared_bytes), direct(result, problem))
 
 
 def direct(result: str, problem: Problem) -> Launch:
@@ -71,11 +69,36 @@ def direct(result: str, problem: Problem) -> Launch:
 
 
 def input_gradient(problem: Problem, rows: int = 4, warps: int = 4) -> Launch:
-    height, width = problem.shape[2:]
-    covered = (height + problem.taps[0] - 1, width + problem.taps[1] - 1)
-    settings = {"rows": rows, "short": max(problem.taps) <= _SHORT}
-    tile = (warps * rows, 32)
+    down, across = problem.taps
+    covered = (problem.shape[2] + down - 1, problem.shape[3] + across - 1)
+    taps = ceil_div(across, ceil_div(across, _SHORT))
+    rows = 2 if problem.dtype == torch.float64 else rows
+    settings = {"rows": rows, "taps": taps, "short": down <= _SHORT}
+    tile = (warps * rows, 33 - taps)
     return _launch("input_gradient", problem, tile, 32 * warps, 0, problem.channel_groups, covered, **settings)
+
+
+def banded(result: str, problem: Problem, card: Card, warps: int, stages: int = 2, height: int = 0) -> Launch:
+    down, across = problem.taps
+    strip = 8 * warps
+    ring = 8 * ceil_div(down - 1 + 2 * stages, 8) * (strip - 8 + 16 * ceil_div(across + 7, 16))
+    sheet_taps = (stages if result != "vertical" else 2) * down + (stages if result != "horizontal" else 2) * across
+    shared_bytes = 2 * (8 + problem.group_channels * ring + sheet_taps * (2 * strip + 8))
+    blocks = max(1, min(card.shared_bytes // (shared_bytes + 1024), 24 // warps))
+    strips = problem.shape[0] * problem.channel_groups * ceil_div(problem.shape[3], strip)
+    height = height or _strip_height(problem.shape[2], strips, blocks * card.multiprocessors)
+    settings = {"warps": warps, "stages": stages, "blocks": blocks}
+    settings |= {"input_vector": min(2, problem.input_alignment // 2), "filter_vector": problem.alignment // 2}
+    if result != "output":
+        settings["vertical"] = result == "vertical"
+    kernel = "banded_forward" if result == "output" else "banded_filter_gradient"
+    return _launch(kernel, problem, (height, strip), 32 * warps, shared_bytes, problem.channel_groups, **settings)
+
+
+def _strip_height(height: int, strips: int, resident: int) -> int:
+    """Cuts the strips so that the last wave of blocks ends soonest. Filling a block's ring takes as long as 6 rows."""
+    heights = (2 * ceil_div(height, 2 * cuts) for cuts in range(1, min(height, resident) + 1))
+    return min(heights, key=lambda rows: ceil_div(strips * ceil_div(height, rows), resident) * (rows + 6))
 
 
 def _tiling(problem: Problem) -> Tiling:
@@ -114,14 +137,7 @@ def _launch(
     variant = Variant(_KERNELS / f"sepconv_{kernel}.cu", (("ELEMENT", ELEMENTS[problem.dtype]), *numbers))
     down, across = map(ceil_div, covered or problem.shape[2:], tile)
     stride_words = struct.unpack("32i", struct.pack("16q", *(step for steps in problem.strides for step in steps)))
-    sizes = (
-        *problem.shape[1:],
-        tile[0],
-        *divisors(groups, across, down),
-        problem.alignment,
-        problem.input_alignment,
-        0,
-    )
+    sizes = (*problem.shape[1:], tile[0], *divisors(groups, across, down), 0)
     return Launch(
         variant, (problem.shape[0] * groups * down * across, 1, 1), threads, shared_bytes, stride_words + sizes
     )

@@ -108,7 +108,9 @@ __device__ __forceinline__ void prefetch(const void* source, u32 bytes) {
 __device__ __forceinline__ float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 __device__ __forceinline__ f64 shuffle_xor(f64 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
-__device__ __forceinline__ u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+// The `value` of lane `lane` modulo 32.
+template <class T>
+__device__ __forceinline__ T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
 
 // Both return the old value.
 __device__ __forceinline__ float atomic_add(float* target, float value) { return atomicAdd(target, value); }

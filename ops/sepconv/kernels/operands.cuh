@@ -27,8 +27,7 @@ struct Shape {
   int channels, height, width;  // of the output
   int tile_height;
   Divisor groups, tiles_across, tiles_down;
-  int alignment;  // the most bytes, up to 16, that filter rows can be moved in
-  int input_alignment, unused;
+  int unused;  // rounds the size up to a multiple of 8 bytes
 };
 
 // What a block owns: one tile of one sample, in one group of planes. Groups count fastest, as they read the same data.

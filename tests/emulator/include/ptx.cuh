@@ -80,7 +80,8 @@ inline void prefetch(const void* source, u32 bytes) {
 inline float shuffle_xor(float value, int mask) { return emulator::from_lane(value, threadIdx.x ^ mask); }
 inline f64 shuffle_xor(f64 value, int mask) { return emulator::from_lane(value, threadIdx.x ^ mask); }
 
-inline u32 shuffle(u32 value, int lane) { return emulator::from_lane(value, lane); }
+template <class T>
+inline T shuffle(T value, int lane) { return emulator::from_lane(value, lane); }
 
 inline float atomic_add(float* target, float value) { return emulator::fetch_add(target, value); }
 inline u32 atomic_add(u32* target, u32 value) { return emulator::fetch_add(target, value); }
