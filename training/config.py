@@ -54,6 +54,10 @@ class LoaderConfig:
         require(self.batch_size > 0, "data.batch_size", "positive", self.batch_size)
         require(self.num_workers >= 0, "data.num_workers", "0 or more", self.num_workers)
 
+    @property
+    def validation_batch_size(self) -> int:
+        return self.batch_size
+
     def recorded(self) -> dict[str, Any]:
         """The keys that a checkpoint keeps, so that evaluation finds the same validation samples."""
         return {"name": self.name, "root": self.root, "batch_size": self.batch_size}

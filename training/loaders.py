@@ -141,7 +141,7 @@ class Loaders(LightningDataModule):
     def val_dataloader(self) -> _Pass:
         assert self.trainer is not None
         share = self.trainer.global_rank, self.trainer.world_size
-        plan = ordered_draws(len(self.validation_set), self.config.batch_size, *share)
+        plan = ordered_draws(len(self.validation_set), self.config.validation_batch_size, *share)
         return _Pass(len(plan), lambda: self._read(plan, training=False))
 
     def teardown(self, stage: str) -> None:

@@ -1,9 +1,10 @@
 """Every task, under the name by which model configs and checkpoints choose it."""
 
 from .classification import Classification
+from .interpolation import Interpolation
 from .task import Task
 
-_ALL: tuple[type[Task], ...] = (Classification,)
+_ALL: tuple[type[Task], ...] = (Classification, Interpolation)
 
 TASKS = {task.name: task for task in _ALL}
 

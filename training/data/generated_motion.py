@@ -44,10 +44,10 @@ class Dice:
         return torch.randint(count, shape, device=self.device, generator=self.generator)
 
 
-def generate(textures: Tensor, count: int, size: int, dice: Dice) -> Samples:
+def generate(textures: Tensor, count: int, size: int, dice: Dice, midpoints: bool = False) -> Samples:
     """`textures` is (M, 3, T, T), 8-bit. Positions below are complex numbers, with the frame spanning -1 to 1."""
     side = textures.shape[-1]
-    time = 0.5 + dice.uniform(-0.45, 0.45, count) * dice.chance(0.4, count)
+    time = 0.5 + dice.uniform(-0.45, 0.45, count) * dice.chance(0 if midpoints else 0.4, count)
     places, velocity = _move(time, size, dice)
 
     shape = (count, LAYERS, 1, 1, 1)

@@ -12,6 +12,10 @@ _DRAWN_SHARE = 0.15  # of the textures, where there are pictures to cut the rest
 _LEAVES = 80
 
 
+def texture_side(frame_size: int) -> int:
+    return frame_size * 4 // 3
+
+
 def make_textures(pictures: Sequence[Tensor], count: int, side: int, dice: Dice) -> Tensor:
     """(count, 3, side, side), 8-bit, on the dice's device. `pictures` are (3, H, W), 8-bit."""
     drawn = max(1, round(count * _DRAWN_SHARE)) if pictures else count

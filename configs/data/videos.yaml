@@ -1,0 +1,10 @@
+# For interpolators: a video, or a folder of videos and of folders of frames.
+defaults:
+  - generated_motion
+  - _self_
+
+name: videos
+num_workers: 2
+image_size: 192
+samples_per_epoch: null
+frame_gaps: [1, 2]

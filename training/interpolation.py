@@ -1,0 +1,135 @@
+"""The interpolation task: predict the frame between two others, scored by PSNR and SSIM."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics.functional.image import structural_similarity_index_measure
+
+from ..models import Checkpoint, Description, SepConvLite
+from ..models.interpolators import INTERPOLATORS
+from .config import EvalConfig, TrainConfig
+from .data.generated_motion import Dice, generate
+from .data.interpolation import InterpolationData, TrainingCrops, read_data
+from .data.splitting import Purpose
+from .data.textures import make_textures, texture_side
+from .graphs import GraphedLoss
+from .loaders import Batch
+from .task import Setup, Task, build_model
+
+_TEXTURES = {"cuda": 1024, "other": 128}  # made anew for each epoch
+_MOTION_WEIGHT = 0.04
+_ROUNDING_ERROR = 1 / 12 / 255**2  # the mean square of rounding to 8 bits: 58.9 dB
+_SSIM_WINDOW = 11
+
+
+def frame_scores(made: Tensor, truth: Tensor) -> dict[str, Tensor]:
+    """Of each frame, after rounding to 8 bits. PSNR has a ceiling, so that one perfect frame leaves the mean finite."""
+    made = made.clamp(0, 1).mul(255).round() / 255
+    error = (made - truth).double().square().mean((1, 2, 3))
+    bottom, right = (max(0, _SSIM_WINDOW - size) for size in truth.shape[2:])
+    padded = (F.pad(frame, (0, right, 0, bottom), mode="replicate") for frame in (made, truth))
+    ssim: Any = structural_similarity_index_measure(*padded, data_range=1.0, reduction="none")  # type: ignore[arg-type]
+    return {"psnr": -10 * error.clamp(min=_ROUNDING_ERROR).log10(), "ssim": ssim.view(-1)}
+
+
+class Objective(nn.Module):
+    """The loss on crops of footage and `generated` more samples, whose known motion teaches a model that has one."""
+
+    def __init__(self, model: nn.Module, textures: Tensor, generated: int) -> None:
+        super().__init__()
+        self.model, self.textures, self.generated = model, textures, generated
+
+    def forward(self, footage: Tensor) -> Tensor:
+        frames, time = footage / 255, torch.full((len(footage),), 0.5, device=footage.device)
+        any_time = isinstance(self.model, SepConvLite)
+        if self.generated:
+            with torch.autocast(footage.device.type, enabled=False):
+                made = generate(self.textures, self.generated, frames.shape[-1], Dice(frames.device), not any_time)
+            frames, time = torch.cat((made.frames, frames)), torch.cat((made.time, time))
+        first, middle, second = frames.unbind(1)
+        if not isinstance(self.model, SepConvLite):
+            return _picture_loss(self.model(first, second), middle)
+        estimate = self.model.estimate(first, second, time)
+        loss = _picture_loss(estimate.frame, middle)
+        return loss + _MOTION_WEIGHT * _motion_loss(estimate.motions, made.motion) if self.generated else loss
+
+
+def _picture_loss(made: Tensor, truth: Tensor) -> Tensor:
+    """The absolute error keeps detail. The root of each sample's squared error follows PSNR."""
+    error = made.float() - truth
+    return error.abs().mean() + (error.square().mean((1, 2, 3)) + _ROUNDING_ERROR).sqrt().mean()
+
+
+def _motion_loss(motions: list[Tensor], truth: Tensor) -> Tensor:
+    """The logarithm spares the network from chasing what no scale could have found."""
+    losses = []
+    for motion in motions:
+        truth = F.avg_pool2d(truth, 2) / 2
+        error = motion[: len(truth), :, : truth.shape[2], : truth.shape[3]] - truth
+        losses.append((error.square().sum(1) + 1e-4).sqrt().log1p().mean())
+    return torch.stack(losses).sum()
+
+
+class Interpolation(Task):
+    name = "interpolation"
+    monitor = "psnr"
+    data_config = InterpolationData
+
+    @classmethod
+    def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
+        if config.augmentation:
+            raise ValueError("the augmentation settings are for classifiers; an interpolator's data has its own")
+        return cls._set_up(config, checkpoint, "train")
+
+    @classmethod
+    def set_up_scoring(cls, config: EvalConfig, checkpoint: Checkpoint | None) -> Setup:
+        trained_on = checkpoint.description.data if checkpoint and checkpoint.description else {}
+        return cls._set_up(config, checkpoint, "validate" if trained_on.get("root") == config.data.root else "score")
+
+    @classmethod
+    def _set_up(cls, config: TrainConfig | EvalConfig, checkpoint: Checkpoint | None, purpose: Purpose) -> Setup:
+        name = config.model.name
+        if name.partition(".")[0] not in INTERPOLATORS:
+            raise ValueError(f"model.name={name} is no frame interpolator; choose from {', '.join(INTERPOLATORS)}")
+        model, arguments = build_model(config.model, checkpoint)
+        description = Description(cls.name, name, arguments, [], {}, config.data.recorded())
+        return Setup(model, description, **read_data(config.data, purpose))
+
+    def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
+        super().__init__(model, description, config)
+        self._textures = torch.empty(0)
+        self._graph: GraphedLoss | None = None
+
+    def on_train_epoch_start(self) -> None:
+        crops = self.loaders.train_set
+        assert self.config is not None and isinstance(crops, TrainingCrops)
+        if crops.triplets is None or self.config.data.extra_generated:
+            seed = hash((self.config.seed, self.loaders.epoch, self.global_rank)) % 2**32
+            dice = Dice(self.device, torch.Generator(self.device).manual_seed(seed))
+            count = _TEXTURES.get(self.device.type, _TEXTURES["other"])
+            textures = make_textures(crops.pictures, count, texture_side(crops.size), dice)
+            # In place, since a graph holds their address.
+            self._textures = self._textures.copy_(textures) if len(self._textures) else textures
+
+    def compute_loss(self, batch: Batch) -> Tensor:
+        assert self.config is not None
+        footage = batch.flatten(0, 1)
+        whole = len(batch) == self.config.data.batch_size
+        if self._graph and whole:
+            return self._graph(footage)
+        objective = Objective(self.model, self._textures, len(batch) - len(footage) + self.config.data.extra_generated)
+        # fp16 scales the loss before its backward pass, which a graph has already run.
+        if whole and self.device.type == "cuda" and self.trainer.precision != "16-mixed":
+            self._graph = GraphedLoss(objective, [footage])
+            return self._graph(footage)
+        return objective(footage)
+
+    def on_train_end(self) -> None:
+        self._graph, self._textures = None, torch.empty(0)
+
+    def score_batch(self, batch: Batch) -> dict[str, Tensor]:
+        with torch.autocast(self.device.type, enabled=False):  # bf16 filters would cost decibels
+            first, middle, second = (batch / 255).unbind(1)
+            return frame_scores(self.model(first.to(self.dtype), second.to(self.dtype)).float(), middle)
