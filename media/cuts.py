@@ -1,5 +1,8 @@
 """Tells a hard cut from motion: a cut is a difference that moving the picture does not explain."""
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,8 +11,13 @@ _SIZE = 64  # the side of a thumbnail, which is the unit of the next three
 _PAN = 24
 _BLOCK = 8
 _REACH = 3
+_PADDED = 96  # holds a thumbnail and a pan without wrapping round
 _VISIBLE = 0.025  # below this mean difference a morph does no harm
 _UNEXPLAINED = 0.42  # as a share of the contrast
+_LEFT = 0.3  # where motion leaves less of the difference, the rest is fine texture that the thumbnails alias
+NEIGHBOURS = 3
+# Each is enough for a cut: the residual's share of the contrast, its floor, and its lead over every neighbour's.
+_RULES = ((0.6, _VISIBLE, 0), (_UNEXPLAINED, _VISIBLE, 2), (0.15, 0.004, 5))
 
 
 def thumbnail(pixels: Tensor) -> Tensor:
@@ -18,27 +26,64 @@ def thumbnail(pixels: Tensor) -> Tensor:
     return F.avg_pool2d(small, 3, stride=1, padding=1, count_include_pad=False)
 
 
+class Change:
+    """How the thumbnails of two neighbouring frames differ. The search for motion runs only if it is asked for."""
+
+    def __init__(self, first: Tensor, second: Tensor) -> None:
+        self._pair = first, second
+        self.difference = float((first - second).abs().mean())
+
+    @cached_property
+    def _shared(self) -> tuple[Tensor, Tensor]:
+        return _overlap(*self._pair)
+
+    @cached_property
+    def residual(self) -> float:
+        """The mean difference that motion does not explain."""
+        first, second = self._shared
+        return min(self.difference, max(_residual(first, second), _residual(second, first)))
+
+    def exceeds(self, share: float, floor: float) -> bool:
+        """Whether the residual is over `floor`, and over this share of the pictures' contrast."""
+        if self.difference <= max(floor, share * _contrast(*self._pair)):
+            return False
+        return self.residual > max(floor, share * _contrast(*self._shared), _LEFT * self.difference)
+
+
 def is_cut(first: Tensor, second: Tensor) -> bool:
-    """Whether the thumbnails of two neighbouring frames belong to different shots."""
-    if (first - second).abs().mean() < _VISIBLE:
-        return False
-    first, second = _overlap(first, second)
-    contrast = sum((image - image.mean((1, 2), keepdim=True)).abs().mean() for image in (first, second)) / 2
-    residual = max(_residual(first, second), _residual(second, first))
-    return bool(residual > _VISIBLE and residual > _UNEXPLAINED * contrast)
+    """Whether the thumbnails of two neighbouring frames belong to different shots, judged by these two alone."""
+    return Change(first, second).exceeds(_UNEXPLAINED, _VISIBLE)
+
+
+def is_cut_among(change: Change, neighbours: Sequence[Change]) -> bool:
+    """As `is_cut`, knowing the changes of up to `NEIGHBOURS` pairs on each side.
+
+    Wild motion goes on for some frames, and a cut stands alone. That shows a jump within one setting, or in the dark.
+    """
+    if not neighbours:
+        return change.exceeds(_UNEXPLAINED, _VISIBLE)
+    return any(
+        change.exceeds(share, floor) and all(other.residual * lead <= change.residual for other in neighbours if lead)
+        for share, floor, lead in _RULES
+    )
+
+
+def _contrast(first: Tensor, second: Tensor) -> float:
+    return sum(float((image - image.mean((1, 2), keepdim=True)).abs().mean()) for image in (first, second)) / 2
 
 
 def _overlap(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Crop both to what they share under the pan with the least mean squared error."""
     shifts = torch.arange(-_PAN, _PAN + 1, device=first.device)
 
-    def correlate(left: Tensor, right: Tensor) -> Tensor:
-        size = (2 * _SIZE, 2 * _SIZE)
-        spectrum = torch.fft.rfft2(left, size).conj() * torch.fft.rfft2(right, size)
-        return torch.fft.irfft2(spectrum.sum(0), size)[shifts][:, shifts]
+    def spectra(image: Tensor) -> Tensor:
+        planes = torch.cat([image, image.square().sum(0, keepdim=True), torch.ones_like(image[:1])])
+        return torch.fft.rfft2(planes, (_PADDED, _PADDED))
 
-    ones = torch.ones_like(first)
-    squares = correlate(first**2, ones) + correlate(ones, second**2) - 2 * correlate(first, second)
+    # For every shift at once, the sum of first^2 + second^2 - 2 first second over the overlap.
+    one, other = spectra(first).conj(), spectra(second)
+    spectrum = one[-2] * other[-1] + one[-1] * other[-2] - 2 * (one[:-2] * other[:-2]).sum(0)
+    squares = torch.fft.irfft2(spectrum, (_PADDED, _PADDED))[shifts][:, shifts]
     best = int((squares / torch.outer(_SIZE - shifts.abs(), _SIZE - shifts.abs())).argmin())
     down, right = (index - _PAN for index in divmod(best, len(shifts)))
 
@@ -52,5 +97,5 @@ def _residual(first: Tensor, second: Tensor) -> float:
     """The mean difference left once each block has found its best match nearby, as objects and zooms need."""
     _, height, width = first.shape
     moved = F.pad(second, (_REACH,) * 4, mode="replicate").unfold(1, height, 1).unfold(2, width, 1)
-    differences = (moved - first[:, None, None]).abs().mean(0).flatten(0, 1)
-    return float(F.avg_pool2d(differences, _BLOCK, ceil_mode=True).amin(0).mean())
+    differences = torch.sub(moved, first[:, None, None], out=first.new_empty(moved.shape)).abs_().sum(0)
+    return float(F.avg_pool2d(differences.flatten(0, 1), _BLOCK, ceil_mode=True).amin(0).mean()) / len(first)

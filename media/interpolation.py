@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .clip import Colour, Timing
 from .colour import planes_to_rgb
-from .cuts import is_cut, thumbnail
+from .cuts import NEIGHBOURS, Change, is_cut_among, thumbnail
 from .folder_reader import FolderReader
 from .folder_writer import FolderWriter
 from .making import Between, Maker
@@ -173,19 +173,29 @@ def _fill(maker: Maker, pair: _Pair, copies: int, new: list[Slot], source: Path)
 
 
 def _pairs(reader: VideoReader | FolderReader, detect_cuts: bool) -> Generator[_Pair, None, None]:
+    """Each frame with the next. A pair waits until the changes on both sides of it are known."""
+    waiting: deque[tuple[StoredFrame, StoredFrame, Change]] = deque()
+    earlier: deque[Change] = deque(maxlen=NEIGHBOURS)
+
+    def judge() -> _Pair:
+        first, second, change = waiting.popleft()
+        neighbours = [*earlier, *(later for *_, later in waiting)]
+        earlier.append(change)
+        if not change.difference and second.planes.equals(first.planes):
+            return _Pair(first, second, "repeat")
+        return _Pair(first, second, "cut" if detect_cuts and is_cut_among(change, neighbours) else "motion")
+
     with closing(reader.stored()) as frames:
         first = next(frames)
         before = _thumbnail(first.planes)
         for second in frames:
-            if second.planes.equals(first.planes):
-                yield _Pair(first, second, "repeat")
-            elif detect_cuts:
-                after = _thumbnail(second.planes)
-                yield _Pair(first, second, "cut" if is_cut(before, after) else "motion")
-                before = after
-            else:
-                yield _Pair(first, second, "motion")
-            first = second
+            after = _thumbnail(second.planes)
+            waiting.append((first, second, Change(before, after)))
+            first, before = second, after
+            if len(waiting) > NEIGHBOURS:
+                yield judge()
+        while waiting:
+            yield judge()
         yield _Pair(first, first, "end")
 
 

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_MODEL = "sepconv_lite"
 HALVINGS = 4  # by a model that makes only midpoints
 # Measured peaks of a forward pass in fp32, rounded up.
-_BYTES_PER_PIXEL = {"sepconv": 1200, "sepconv_plus": 1200, "sepconv_lite": 800}
+_BYTES_PER_PIXEL = {"sepconv": 1200, "sepconv_plus": 1200, "sepconv_lite": 1000}
 _MEMORY_SHARE = 0.7  # of what is free
 _MAX_PIXELS = 4096 * 4096  # at once: some of PyTorch's CUDA kernels count a feature map's elements in 32 bits
 

@@ -120,7 +120,7 @@ def test_decoding_and_encoding_go_on_during_the_callable(source, tmp_path, monke
         assert decoded.wait(60) and encoded.wait(60)
         return first
 
-    gate(video_reader.VideoReader, "_checked", 3, decoded)
+    gate(video_reader.VideoReader, "_checked", 6, decoded)
     gate(video_writer.VideoWriter, "write_stored", 1, encoded)
     assert interpolate_video(source, tmp_path / "out.mp4", between).frames_made == 11
 
