@@ -2,7 +2,9 @@
 
 from .checkpoint import Checkpoint, Description, read_checkpoint
 from .factory import create_model, load_model
+from .folding import merge_for_inference
 from .frame_interpolator import FrameInterpolator
+from .growth import grow_kernels
 from .replknet import RepLKNet
 from .sepconv import SepConv
 from .sepconv_lite import SepConvLite
@@ -21,6 +23,8 @@ __all__ = [
     "SepConvPlus",
     "UniRepLKNet",
     "create_model",
+    "grow_kernels",
     "load_model",
+    "merge_for_inference",
     "read_checkpoint",
 ]

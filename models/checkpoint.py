@@ -1,6 +1,7 @@
 """Reads weight files: the authors', timm's and ours. Defines the description that makes ours self-contained."""
 
 import argparse
+import json
 import os
 import zipfile
 from collections.abc import Mapping
@@ -68,11 +69,12 @@ class Checkpoint:
             )
         return self.description
 
+    def describes(self, model_name: str) -> bool:
+        return self.description is not None and get_arch_name(self.description.model_name) == get_arch_name(model_name)
+
     def arguments_for(self, model_name: str) -> dict[str, Any]:
         """The constructor arguments that the file records for this architecture, if any."""
-        if self.description and get_arch_name(self.description.model_name) == get_arch_name(model_name):
-            return self.description.model_arguments
-        return {}
+        return self.require_description().model_arguments if self.describes(model_name) else {}
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
@@ -83,7 +85,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     if path.is_dir():
         raise IsADirectoryError(f"checkpoint {path} is a folder; name a file, such as checkpoints/best.ckpt in it")
     try:
-        content = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _load_pickled(path)
+        content = _load_safetensors(path) if _is_safetensors(path) else _load_pickled(path)
     except PermissionError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -94,12 +96,40 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     if not isinstance(content, Mapping):
         raise ValueError(f"checkpoint {path} holds no state dict; save model.state_dict(), not the model")
-    weights: Any = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
-    state_dict = {_strip_prefixes(str(key)): value for key, value in weights.items() if isinstance(value, Tensor)}
+    state_dict = unwrap(content)
     if not state_dict:
         raise ValueError(f"checkpoint {path} holds no weights; its entries are {list(content)[:10]}")
     description = Description.from_dict(content[DESCRIPTION_KEY], path) if DESCRIPTION_KEY in content else None
     return Checkpoint(path, state_dict, description)
+
+
+def unwrap(content: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The weights among all that a file holds, under the model's own keys."""
+    weights: Any = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
+    return {_strip_prefixes(str(key)): value for key, value in weights.items() if isinstance(value, Tensor)}
+
+
+def write_safetensors(path: Path, state_dict: Mapping[str, Tensor], description: Description) -> None:
+    """The description goes into the file's metadata, as JSON."""
+    # Copies, because the format refuses tensors that share memory.
+    tensors = {
+        key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in state_dict.items()
+    }
+    metadata = {"format": "pt", DESCRIPTION_KEY: json.dumps(description.to_dict())}
+    path.write_bytes(safetensors.torch.save(tensors, metadata))  # save_file would make it readable by its owner alone
+
+
+def _is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"  # the header's length, then the header
+
+
+def _load_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, framework="pt") as file:
+        content: dict[str, Any] = {"state_dict": {key: file.get_tensor(key) for key in file.keys()}}  # noqa: SIM118
+        if description := (file.metadata() or {}).get(DESCRIPTION_KEY):
+            content[DESCRIPTION_KEY] = json.loads(description)
+    return content
 
 
 class _Ignored:
@@ -122,7 +152,7 @@ def _load_pickled(path: Path) -> Any:
 
 
 def _strip_prefixes(key: str) -> str:
-    """Undo DistributedDataParallel and torch.compile, in any order."""
+    """Undo DistributedDataParallel and torch.compile, in any order. Parts of a model may be compiled singly."""
     while key.startswith(_WRAPPER_PREFIXES):
         key = key.partition(".")[2]
-    return key
+    return key.replace("._orig_mod.", ".")

@@ -9,7 +9,8 @@ from timm.models import build_model_with_cfg, checkpoint_seq, resolve_pretrained
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
-from .merging import Mergeable, match_merged_form
+from .loading import filter_pretrained
+from .merging import Mergeable
 
 LAYER_NORM_EPS = 1e-6
 
@@ -24,7 +25,7 @@ class Blocks(nn.Sequential):
 
 
 class StagedClassifier(nn.Module, ABC):
-    """Stages at 1/4, 1/8, ... of the image's size, then a pooled linear head.
+    """Stages that each work at half the size of the one before, then a pooled linear head.
 
     A subclass fills `stages`, and ends its constructor with `reset_classifier`.
     """
@@ -34,12 +35,12 @@ class StagedClassifier(nn.Module, ABC):
     global_pool: nn.Module
     head: nn.Module
 
-    def __init__(self, widths: Sequence[int], in_chans: int, drop_rate: float) -> None:
+    def __init__(self, widths: Sequence[int], in_chans: int, drop_rate: float, stem_stride: int = 4) -> None:
         super().__init__()
         self.in_chans = in_chans
         self.num_features = self.head_hidden_size = widths[-1]
         self.feature_info = [
-            {"num_chs": width, "reduction": 4 << index, "module": f"stages.{index}"}
+            {"num_chs": width, "reduction": stem_stride << index, "module": f"stages.{index}"}
             for index, width in enumerate(widths)
         ]
         self.head_drop = nn.Dropout(drop_rate)
@@ -219,7 +220,7 @@ def build_classifier(network: type[Network], variant: str, pretrained: bool, **k
         network,
         variant,
         pretrained,
-        pretrained_filter_fn=match_merged_form,
+        pretrained_filter_fn=filter_pretrained,
         feature_cfg={"feature_cls": "getter", "out_indices": tuple(range(len(kwargs["widths"])))},
         **kwargs,
     )

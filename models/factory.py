@@ -1,17 +1,23 @@
 """Builds a model from its name, or from a checkpoint alone."""
 
 import difflib
+import logging
 import os
 from typing import Any
 
 import timm
 from timm.models import get_arch_name, get_pretrained_cfg
+from timm.models._features import FeatureGetterNet
 from torch import nn
 
 from ..ops import accelerate
+from . import slak
 from .checkpoint import Checkpoint, read_checkpoint
+from .growth import check_kernel_size, grow_kernels
 from .interpolators import INTERPOLATORS, create_interpolator
 from .loading import layer_names, load_weights
+
+logger = logging.getLogger(__name__)
 
 _FEATURE_ARGUMENTS = ("features_only", "out_indices", "feature_cls")
 
@@ -27,6 +33,7 @@ def create_model(
         checkpoint: An official file, a timm file or one of ours. It takes the place of `pretrained`.
         **kwargs: For `timm.create_model`. The class count defaults to the checkpoint's; so do all constructor
             arguments if the checkpoint is ours. Another `num_classes` or `in_chans` is adapted and logged.
+            `grow_kernels_to=31` pads the depthwise kernels with zeros, as `grow_kernels` does.
             An interpolator takes its constructor's arguments, `device` and `dtype`.
     """
     _check_name(name)
@@ -34,26 +41,18 @@ def create_model(
         checkpoint = read_checkpoint(checkpoint)
     if get_arch_name(name) in INTERPOLATORS:
         return create_interpolator(name, pretrained, checkpoint, **kwargs)
-    if checkpoint is None:
-        return accelerate(timm.create_model(name, pretrained, **kwargs))
-
-    kwargs = {
-        "num_classes": _count_classes(name, checkpoint),
-        **checkpoint.arguments_for(name),
-        **{key: value for key, value in kwargs.items() if value is not None},
-    }
-    classifier_arguments = {key: value for key, value in kwargs.items() if key not in _FEATURE_ARGUMENTS}
-    model: Any = timm.create_model(name, **classifier_arguments)
-    load_weights(model, checkpoint)
-    if kwargs.get("features_only"):
-        # timm's feature wrappers rename and drop layers, so the checked weights have to go in before it wraps.
-        kwargs["pretrained_cfg_overlay"] = {"state_dict": model.state_dict(), "first_conv": None}
-        model = timm.create_model(name, pretrained=True, **kwargs)
-        model.pretrained_cfg.pop("state_dict")
-    if description := checkpoint.description:
-        model.pretrained_cfg.update(description.preprocessing)
-        if kwargs["num_classes"] == len(description.class_names):
-            model.pretrained_cfg.update(num_classes=kwargs["num_classes"], label_names=description.class_names)
+    kwargs = {key: value for key, value in kwargs.items() if value is not None}
+    if checkpoint is not None:
+        kwargs = {**_arguments_in(checkpoint, name), **kwargs}
+    if (grow_to := kwargs.pop("grow_kernels_to", None)) is not None:
+        check_kernel_size(grow_to)  # before any download
+    if checkpoint is not None:
+        return accelerate(_from_checkpoint(name, checkpoint, grow_to, kwargs))
+    model = timm.create_model(name, pretrained, **kwargs)
+    if pretrained:
+        _report_adaptation(name, kwargs)
+    if grow_to is not None:
+        grow_kernels(model, grow_to)
     return accelerate(model)
 
 
@@ -65,6 +64,52 @@ def load_model(checkpoint: str | os.PathLike[str] | Checkpoint) -> nn.Module:
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = read_checkpoint(checkpoint)
     return create_model(checkpoint.require_description().model_name, checkpoint=checkpoint).eval()
+
+
+def _from_checkpoint(name: str, checkpoint: Checkpoint, grow_to: int | None, kwargs: dict[str, Any]) -> nn.Module:
+    classifier_arguments = {key: value for key, value in kwargs.items() if key not in _FEATURE_ARGUMENTS}
+    model: Any = timm.create_model(name, **classifier_arguments)
+    fresh_form = _shapes(model)
+    load_weights(model, checkpoint, grow_to)
+    if kwargs.get("features_only") and _shapes(model) == fresh_form:
+        # timm's feature wrappers rename and drop layers, so the checked weights have to go in before it wraps.
+        overlay = {"state_dict": model.state_dict(), "first_conv": None}
+        model = timm.create_model(name, pretrained=True, **kwargs | {"pretrained_cfg_overlay": overlay})
+        model.pretrained_cfg.pop("state_dict")
+    elif kwargs.get("features_only"):
+        if not hasattr(model, "forward_intermediates"):
+            raise ValueError(f"features_only cannot be used with a grown or merged {name}")
+        record = model.pretrained_cfg
+        model = FeatureGetterNet(model, kwargs.get("out_indices", len(model.feature_info)))
+        model.pretrained_cfg = model.default_cfg = record
+    if description := checkpoint.description:
+        model.pretrained_cfg.update(description.preprocessing)
+        if kwargs["num_classes"] == len(description.class_names):
+            model.pretrained_cfg.update(num_classes=kwargs["num_classes"], label_names=description.class_names)
+    return model
+
+
+def _shapes(model: nn.Module) -> dict[str, Any]:
+    return {key: value.shape for key, value in model.state_dict().items()}
+
+
+def _arguments_in(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    """The constructor arguments that the file's tensors show, and those that it records."""
+    shown = slak.arguments_in(checkpoint.state_dict) if name.startswith("slak_") else {}
+    return {"num_classes": _count_classes(name, checkpoint), **shown, **checkpoint.arguments_for(name)}
+
+
+def _report_adaptation(name: str, kwargs: dict[str, Any]) -> None:
+    """timm adapts downloaded weights without a warning."""
+    if ":" in name or (record := get_pretrained_cfg(name)) is None:
+        return
+    if (classes := kwargs.get("num_classes")) and classes != record.num_classes:
+        logger.warning(
+            "%s: adapted from %d classes to %d; the classifier starts from random weights",
+            *(name, record.num_classes, classes),
+        )
+    if (channels := kwargs.get("in_chans")) and channels != record.input_size[0]:
+        logger.warning("%s: adapted from %d input channels to %d", name, record.input_size[0], channels)
 
 
 def _check_name(name: str) -> None:

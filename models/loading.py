@@ -1,36 +1,76 @@
 """Puts a checkpoint's tensors into a model: strictly, but for the classifier and the input channels."""
 
 import logging
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, unwrap
+from .folding import is_counter, match_form
+from .growth import grow_kernels, pad_kernel
 from .merging import match_merged_form
 
 logger = logging.getLogger(__name__)
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Load `checkpoint` into a timm model. timm's own loader only logs wrong keys once the class count differs."""
+def load_weights(model: nn.Module, checkpoint: Checkpoint, grow_kernels_to: int | None = None) -> None:
+    """Load `checkpoint` into a timm model. timm's own loader only logs wrong keys once the class count differs.
+
+    With `grow_kernels_to`, the file's kernels may have that size or any smaller one.
+    """
     record: Any = model.pretrained_cfg
-    given = match_merged_form(dict(checkpoint.state_dict), model)
+    match_form(model, checkpoint.state_dict, own_file=checkpoint.describes(record["architecture"]))
+    grown = [] if grow_kernels_to is None else grow_kernels(model, grow_kernels_to)
+    given, changes, mismatch = _fit(checkpoint.state_dict, model, grown)
+    if mismatch and not checkpoint.description and (renamed := _in_timms_layout(checkpoint.state_dict, model)):
+        given, changes, still_mismatched = _fit(renamed, model, grown)
+        changes.append("converted to timm's layout")
+        mismatch = still_mismatched and mismatch
+    if mismatch:
+        origin = f", which holds {checkpoint.description.model_name}," if checkpoint.description else ""
+        raise ValueError(f"checkpoint {checkpoint.path}{origin} does not fit {record['architecture']}: {mismatch}")
+    model.load_state_dict(given)
+    for change in changes:
+        logger.warning("%s: %s", checkpoint.path, change)
+
+
+def filter_pretrained(content: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
+    """timm's `pretrained_filter_fn` for our models. It checks the keys, as timm does not for a new class count."""
+    record: Any = model.pretrained_cfg
+    given = match_merged_form(unwrap(content), model)
+    if mismatch := _fit(given, model, [])[2]:
+        raise ValueError(f"the pretrained weights do not fit {record['architecture']}: {mismatch}")
+    return given
+
+
+def _fit(
+    state_dict: Mapping[str, Tensor], model: nn.Module, grown: list[str]
+) -> tuple[dict[str, Tensor], list[str], str]:
+    """The adapted weights, what was adapted, and what still does not fit."""
+    record: Any = model.pretrained_cfg
     own = model.state_dict()
+    # Exporters often drop these counters, which no output depends on.
+    given = {key: value for key, value in own.items() if is_counter(key)} | dict(state_dict)
+    for key in (f"{name}.weight" for name in grown):
+        if key in given and given[key].ndim == 4:
+            given[key] = pad_kernel(given[key], own[key].shape)
     changes = [
         *(_adapt_classifier(name, given, own) for name in layer_names(record.get("classifier"))),
         *(_adapt_input(name, given, own) for name in layer_names(record.get("first_conv"))),
     ]
-    # Exporters often drop these counters, which no output depends on.
-    given = {key: value for key, value in own.items() if key.endswith(".num_batches_tracked")} | given
+    return given, [change for change in changes if change], _summarise_mismatch(given, own)
 
-    if mismatch := _summarise_mismatch(given, own):
-        origin = f", which holds {checkpoint.description.model_name}," if checkpoint.description else ""
-        raise ValueError(f"checkpoint {checkpoint.path}{origin} does not fit {record['architecture']}: {mismatch}")
-    model.load_state_dict(given)
-    for change in filter(None, changes):
-        logger.warning("%s: %s", checkpoint.path, change)
+
+def _in_timms_layout(state_dict: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor] | None:
+    """Many timm families have a function that renames their authors' keys and resizes position embeddings."""
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    try:
+        return convert(dict(state_dict), model) if convert else None
+    except Exception:  # it was not written for other models' weights, which the caller reports
+        return None
 
 
 def layer_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:

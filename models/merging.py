@@ -5,8 +5,9 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from timm.layers import to_2tuple
+from timm.layers import Conv2dSame, to_2tuple
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ..ops import DepthwiseConv2d
 
@@ -28,11 +29,18 @@ class Mergeable(nn.Module, ABC):
 
 
 def match_merged_form(state_dict: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    """Merge the layers that `state_dict` holds merged, so that it loads. Has the signature of a timm filter."""
+    """Merge the layers that `state_dict` holds merged, so that it loads."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Mergeable) and layer.is_merged_in(state_dict, f"{name}."):
             layer.reparameterize()
     return state_dict
+
+
+def is_plain_convolution(layer: nn.Module) -> bool:
+    """Whether `layer` convolves with its weight as it stands, unlike one that standardises or masks it first."""
+    if not isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) or parametrize.is_parametrized(layer):
+        return False
+    return isinstance(layer, Conv2dSame) or type(layer).forward.__module__ == nn.Conv2d.__module__
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ Layers carry the names of the authors' checkpoints, so those load with no renami
 """
 
 from collections.abc import Container, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -138,6 +139,26 @@ class Stage(nn.Module):
         return self.blocks(x)
 
 
+def _stem(in_chans: int, width: int, small_images: bool, **factory: Any) -> nn.Sequential:
+    unit = partial(ConvBn, relu=True, **factory)
+    if small_images:
+        half = width // 2
+        return nn.Sequential(unit(in_chans, half, 3), unit(half, half, 3), *_transition(half, width, True, **factory))
+    return nn.Sequential(
+        unit(in_chans, width, 3, 2),
+        unit(width, width, 3, depthwise=True),
+        unit(width, width),
+        unit(width, width, 3, 2, depthwise=True),
+    )
+
+
+def _transition(old: int, new: int, small_images: bool, **factory: Any) -> nn.Sequential:
+    unit = partial(ConvBn, relu=True, **factory)
+    if small_images:
+        return nn.Sequential(unit(old, new, 3), nn.MaxPool2d(2, ceil_mode=True), unit(new, new, 3))
+    return nn.Sequential(unit(old, new), unit(new, new, 3, 2, depthwise=True))
+
+
 class RepLKNet(StagedClassifier):
     """A stem that reduces by four, then stages with a halving transition between them. Defaults give RepLKNet-31B.
 
@@ -147,6 +168,8 @@ class RepLKNet(StagedClassifier):
         kernel_sizes: The large kernel of each stage.
         small_kernel: The kernel beside each large one; 0 or None for none.
         depthwise_ratio: Channels of the large kernels over those of their stage.
+        small_images: For pictures of about 32 pixels: the stem reduces by two only, and it and the transitions are
+            dense 3x3 layers around a max pool.
     """
 
     def __init__(
@@ -163,25 +186,19 @@ class RepLKNet(StagedClassifier):
         drop_path_rate: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        small_images: bool = False,
     ) -> None:
         check_stages(widths=widths, depths=depths, kernel_sizes=kernel_sizes)
-        super().__init__(widths, in_chans, drop_rate)
+        super().__init__(widths, in_chans, drop_rate, stem_stride=2 if small_images else 4)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
 
-        self.stem = nn.Sequential(
-            ConvBn(in_chans, widths[0], 3, 2, relu=True, **factory),
-            ConvBn(widths[0], widths[0], 3, depthwise=True, relu=True, **factory),
-            ConvBn(widths[0], widths[0], relu=True, **factory),
-            ConvBn(widths[0], widths[0], 3, 2, depthwise=True, relu=True, **factory),
-        )
+        self.stem = _stem(in_chans, widths[0], small_images, **factory)
         self.stages = nn.ModuleList()
         self.transitions = nn.ModuleList()
         all_rates = stochastic_depth_rates(drop_path_rate, depths)
         for index, (width, kernel_size, rates) in enumerate(zip(widths, kernel_sizes, all_rates, strict=True)):
             if index > 0:
-                widen = ConvBn(widths[index - 1], width, relu=True, **factory)
-                halve = ConvBn(width, width, 3, 2, depthwise=True, relu=True, **factory)
-                self.transitions.append(nn.Sequential(widen, halve))
+                self.transitions.append(_transition(widths[index - 1], width, small_images, **factory))
             self.stages.append(Stage(width, int(width * depthwise_ratio), kernel_size, small_kernel, rates, **factory))
 
         self.norm = nn.BatchNorm2d(self.num_features, **factory)

@@ -23,6 +23,15 @@ def test_merging_the_xl_form(randomised, images):
     assert relative_error(reparameterize_model(model)(images), model(images)) < 2e-5
 
 
+def test_the_small_image_form_halves_once_before_each_stage_and_merges(randomised, images):
+    shape = {"widths": (8, 16), "depths": (1, 1), "kernel_sizes": (27, 13)}
+    model = randomised(models.create_model("replknet_nano", small_images=True, **shape))
+    images = images[..., :28, :27]
+    assert [stage.shape[2:] for stage in model.forward_intermediates(images)[1]] == [(14, 14), (7, 7)]
+    assert [info["reduction"] for info in model.feature_info] == [2, 4]
+    assert relative_error(reparameterize_model(model)(images), model(images)) < 2e-5
+
+
 def test_stochastic_depth_rises_linearly_and_is_shared_by_a_pair():
     model = models.create_model("replknet_nano", drop_path_rate=0.3)
     rates = [block.drop_path.drop_prob for stage in model.stages for block in stage.blocks]
