@@ -24,9 +24,9 @@ class WeightAverage(Callback):
         assert isinstance(pl_module, Task)
         self._live = pl_module.model.state_dict()
         start = self.average or self._live
-        self.average = {key: torch.empty_like(value).copy_(start[key]) for key, value in self._live.items()}
-        keys = [key for key, value in self._live.items() if value.is_floating_point()]
-        self._pairs = [self.average[key] for key in keys], [self._live[key] for key in keys]
+        floats = {key: value for key, value in self._live.items() if value.is_floating_point()}
+        self.average = {key: torch.empty_like(value).copy_(start[key]) for key, value in floats.items()}
+        self._pairs = list(self.average.values()), list(floats.values())
         self._step = trainer.global_step
 
     def on_train_batch_end(
@@ -54,7 +54,7 @@ class WeightAverage(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" in checkpoint:
-            checkpoint[EMA_KEY] = self.average
+            checkpoint[EMA_KEY] = self._live | self.average
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.average = checkpoint.get(EMA_KEY, {})

@@ -39,7 +39,7 @@ class Classification(Task):
             description,
             validation=PreprocessedImages(splits.validation, Preprocess(description.preprocessing)),
             train=PreprocessedImages(splits.train, Preprocess(description.preprocessing, augment=augment)),
-            unreadable=getattr(splits, "unreadable", ()),
+            unreadable=splits.unreadable,
         )
 
     @classmethod
@@ -54,7 +54,7 @@ class Classification(Task):
             raise ValueError(f"the model has the classes {names}, but data={config.data.name} has {splits.class_names}")
         description = cls._describe(config, model, arguments, names)
         validation = PreprocessedImages(splits.validation, Preprocess(description.preprocessing))
-        return Setup(model, description, validation, unreadable=getattr(splits, "unreadable", ()))
+        return Setup(model, description, validation, unreadable=splits.unreadable)
 
     @classmethod
     def _describe(

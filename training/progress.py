@@ -55,7 +55,7 @@ class Progress(Callback):
         if not self._unread:
             return
         steps, tensors = zip(*self._unread, strict=True)
-        losses = torch.stack(tensors).tolist()
+        losses = trainer.strategy.reduce(torch.stack(tensors), reduce_op="mean").tolist()
         self._unread = []
         for step, loss in zip(steps, losses, strict=True):
             if not math.isfinite(loss):

@@ -2,8 +2,8 @@
 
 import multiprocessing
 import os
-import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -94,10 +94,17 @@ def _adopt_layout(settings: TrainerConfig, ranks: int) -> None:
 
 
 def _start_ranks(job: Callable[[Config], Result], config: Config) -> Result:
-    outcomes = multiprocessing.get_context("spawn").SimpleQueue()
-    start_method = multiprocessing.get_start_method()
-    arguments = (job, config, find_free_network_port(), start_method, outcomes)
-    ranks = torch.multiprocessing.start_processes(_run_rank, arguments, config.trainer.devices, join=False)
+    # A fork server imports PyTorch once for all ranks and jobs. But an import may start CUDA, which no fork survives.
+    method = "forkserver" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
+    context = multiprocessing.get_context(method)
+    if method == "forkserver":
+        context.set_forkserver_preload([job.__module__])
+    outcomes, count = context.SimpleQueue(), config.trainer.devices
+    # What torchrun sets.
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "GROUP_RANK": "0"}
+    variables |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    arguments = (job, config, os.environ | variables, multiprocessing.get_start_method(), outcomes)
+    ranks = torch.multiprocessing.start_processes(_run_rank, arguments, count, join=False, start_method=method)
     try:
         while not ranks.join(grace_period=2):  # stops the others once one has failed
             pass
@@ -116,15 +123,19 @@ def _start_ranks(job: Callable[[Config], Result], config: Config) -> Result:
     return outcome
 
 
+def _exit_with_parent() -> None:
+    """A rank that outlived a killed run would write over the checkpoints of its resumption."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
 def _run_rank(
-    rank: int, job: Callable[[Config], Any], config: Config, port: int, start_method: str, outcomes: Any
+    rank: int, job: Callable[[Config], Any], config: Config, variables: dict[str, str], start_method: str, outcomes: Any
 ) -> None:
-    ranks = config.trainer.devices
-    # What torchrun sets.
-    variables = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-    os.environ |= {name: str(value) for name, value in variables.items()}
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # how a rank learns that its parent was killed
+    os.environ |= variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     multiprocessing.set_start_method(start_method, force=True)  # or each loader worker would import PyTorch anew
     try:
         result = job(config)

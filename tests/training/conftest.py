@@ -1,7 +1,10 @@
 import gzip
+import multiprocessing
+import signal
 import struct
 
 import pytest
+import torch
 from widekernel.cli.main import main
 from widekernel.media.idx import read_idx
 from widekernel.training.data.fashion_mnist import SAMPLE_FOLDER
@@ -42,6 +45,21 @@ def quick(write_data, tmp_path_factory):
 def work_in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("WIDEKERNEL_TRACEBACK", raising=False)
+
+
+@pytest.fixture
+def killed():
+    """Runs a function of `training_runs` in a process of its own, which has to die of SIGKILL."""
+
+    def run(target, *arguments):
+        multiprocessing.set_forkserver_preload(["widekernel.training.train"])
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        process = context.Process(target=target, args=arguments)
+        process.start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+
+    return run
 
 
 @pytest.fixture

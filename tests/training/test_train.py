@@ -1,4 +1,3 @@
-import csv
 import errno
 import json
 import os
@@ -11,26 +10,13 @@ import pytest
 import timm
 import torch
 import yaml
+from training_runs import QUIET, logged, saved, weights
 from widekernel import models
 from widekernel.training.classification import Classification
 from widekernel.training.evaluate import evaluate
 from widekernel.training.train import train
 
 REPOSITORY = Path(__file__).parents[2]
-QUIET = ["trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
-
-
-def logged(run, column):
-    rows = [
-        row
-        for path in sorted(Path(run).glob("logs/*/metrics.csv"))
-        for row in csv.DictReader(path.read_text().splitlines())
-    ]
-    return [float(row[column]) for row in rows if row.get(column)]
-
-
-def weights(run, name="last"):
-    return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), weights_only=True)["state_dict"]
 
 
 def files(folder):
@@ -161,7 +147,7 @@ def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(quick, after_step, 
     unbroken = train([*settings, "output_dir=unbroken"])
     after_step(4, lambda loss: os.kill(os.getpid(), signal.SIGTERM) or loss)
     assert "resume=true" in refusal("train", *settings, "output_dir=broken", "resume=true")
-    assert not Path("broken/metrics.json").exists()
+    assert not Path("broken/metrics.json").exists() and saved("broken")["global_step"] == 5
     for _ in range(2):  # the second time, nothing is left to do
         assert train([*settings, "output_dir=broken", "resume=true"])["top1"] == unbroken["top1"]
         torch.testing.assert_close(weights("broken"), weights("unbroken"), rtol=0, atol=0)
@@ -180,14 +166,16 @@ def test_a_run_is_never_overwritten(quick, refusal):
 
 def test_a_nan_loss_stops_the_run_and_keeps_the_checkpoint(quick, after_step, refusal):
     after_step(4, lambda loss: loss * float("nan"))
-    assert "loss is nan at step 5" in refusal("train", *quick, "output_dir=run", "trainer.max_epochs=2")
+    settings = [*quick, "output_dir=run", "trainer.max_epochs=2", "trainer.log_every_n_steps=100"]
+    assert "loss is nan at step 5" in refusal("train", *settings)
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
     assert not Path("run/metrics.json").exists()
 
 
-def test_weights_ruined_by_an_epochs_last_update_are_not_saved(quick, after_step, refusal):
-    after_step(5, lambda loss: loss + (loss - loss.detach()).sqrt())  # finite, with an infinite gradient
-    assert "NaN" in refusal("train", *quick, "output_dir=run", "trainer.max_epochs=2")
+@pytest.mark.parametrize("step", [4, 5], ids=["saved_by_the_clock", "last_of_the_epoch"])
+def test_weights_ruined_by_an_update_are_not_saved(quick, after_step, refusal, step):
+    after_step(step, lambda loss: loss + (loss - loss.detach()).sqrt())  # finite, with an infinite gradient
+    assert "NaN" in refusal("train", *quick, "output_dir=run", "trainer.max_epochs=2", "trainer.save_every_n_minutes=0")
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
 
 

@@ -1,0 +1,70 @@
+"""Reads what a training run wrote, and makes one die at a chosen moment."""
+
+import csv
+import os
+import signal
+from pathlib import Path
+
+import torch
+from widekernel.training.classification import Classification
+from widekernel.training.train import _train_one_rank, train
+
+QUIET = ["trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
+
+
+def logged(run, column):
+    rows = [
+        row
+        for path in sorted(Path(run).glob("logs/*/metrics.csv"))
+        for row in csv.DictReader(path.read_text().splitlines())
+    ]
+    return [float(row[column]) for row in rows if row.get(column)]
+
+
+def saved(run, name="last"):
+    return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), weights_only=True, map_location="cpu")
+
+
+def weights(run, name="last"):
+    return saved(run, name)["state_dict"]
+
+
+def assert_same_run(run, other):
+    for key in ("state_dict", "state_dict_ema"):
+        torch.testing.assert_close(saved(run).get(key), saved(other).get(key), rtol=0, atol=0)
+    torch.testing.assert_close(weights(run, "best"), weights(other, "best"), rtol=0, atol=0)
+
+
+def _die_at(step, rank=0):
+    compute_loss = Classification.compute_loss
+
+    def fatal(task, batch):
+        if (task.global_step, task.global_rank) == (step, rank):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return compute_loss(task, batch)
+
+    Classification.compute_loss = fatal
+
+
+def train_until_step(arguments, step):
+    _die_at(step)
+    train(arguments)
+
+
+def train_until_saving_step(arguments, step):
+    save = torch.save
+
+    def fatal(content, file):
+        if content["global_step"] == step and "optimizer_states" in content:
+            file.write(b"half a checkpoint")
+            file.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(content, file)
+
+    torch.save = fatal
+    train(arguments)
+
+
+def lose_second_rank_at_step_4(config):
+    _die_at(4, rank=1)
+    return _train_one_rank(config)
