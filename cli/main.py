@@ -7,6 +7,9 @@ import sys
 SUBCOMMANDS = {
     "train": "train a model",
     "eval": "score a checkpoint",
+    "predict": "classify pictures",
+    "export": "write a classifier for deployment, as safetensors or ONNX",
+    "erf": "draw the effective receptive field of one model or several",
     "interpolate": "raise a video's frame rate, or make the image between two",
     "bench": "time operators and models on each backend",
     "info": "show versions, devices, compilers and the kernel cache",

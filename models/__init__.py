@@ -10,6 +10,7 @@ from .sepconv import SepConv
 from .sepconv_lite import SepConvLite
 from .sepconv_plus import SepConvPlus
 from .slak import SLaK
+from .trained import TrainedClassifier, load_classifier
 from .unireplknet import UniRepLKNet
 
 __all__ = [
@@ -21,9 +22,11 @@ __all__ = [
     "SepConv",
     "SepConvLite",
     "SepConvPlus",
+    "TrainedClassifier",
     "UniRepLKNet",
     "create_model",
     "grow_kernels",
+    "load_classifier",
     "load_model",
     "merge_for_inference",
     "read_checkpoint",

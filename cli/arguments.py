@@ -1,0 +1,68 @@
+"""Command-line arguments that several subcommands share. Importing it does not load PyTorch."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from ..models import TrainedClassifier
+
+MAX_IMAGE_SIZE = 4096
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, epilog: str) -> None:
+        super().__init__(f"widekernel {command}", None, description, epilog, [], argparse.RawDescriptionHelpFormatter)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")  # without the screenful of usage
+
+    def read(self, argv: list[str]) -> argparse.Namespace | int:
+        """The options, or the exit status after help or a refusal."""
+        try:
+            return self.parse_intermixed_args(argv)
+        except SystemExit as stop:
+            return int(stop.code or 0)
+
+    def add_classifier_arguments(self) -> None:
+        """Those that `open_classifier` reads."""
+        add = self.add_argument
+        add("checkpoint", metavar="CHECKPOINT", help="a weight file, or a model's name to download its weights")
+        add("--model", metavar="NAME", help="the model in a timm or official file; its tag selects the preprocessing")
+        add("--class-names", type=Path, metavar="FILE", help="one name a line, in place of the model's own")
+        add("--image-size", type=image_side, metavar="PIXELS", help="default: the size that the model was trained at")
+
+    def add_device_arguments(self) -> None:
+        self.add_argument("--device", help="cpu, cuda, cuda:N or mps; default: a CUDA GPU if there is one")
+        self.add_argument(
+            "--backend", choices=("auto", "custom", "cudnn", "torch"), default="auto", help="default: auto"
+        )
+
+
+def positive_count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def image_side(text: str) -> int:
+    if (side := positive_count(text)) > MAX_IMAGE_SIZE:
+        raise argparse.ArgumentTypeError(f"expected at most {MAX_IMAGE_SIZE} pixels, got {side}")
+    return side
+
+
+def open_classifier(options: argparse.Namespace) -> "TrainedClassifier":
+    names = _read_names(options.class_names) if options.class_names else None
+
+    from ..models import load_classifier  # late, so that help and refusals do not wait for PyTorch and timm
+
+    return load_classifier(options.checkpoint, options.model, class_names=names, image_size=options.image_size)
+
+
+def _read_names(path: Path) -> list[str]:
+    content = path.read_bytes()
+    try:
+        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text; save it as such, with one class name a line") from error
+    return [line.strip() for line in text.splitlines() if line.strip()]

@@ -1,0 +1,48 @@
+"""`widekernel export`: writes a classifier for deployment, as safetensors or ONNX."""
+
+from pathlib import Path
+
+from ..media.publishing import check_output
+from .arguments import Parser, open_classifier
+
+EXAMPLES = """examples:
+  widekernel export RUN/checkpoints/best.ckpt -o model.onnx
+  widekernel export RUN/checkpoints/best.ckpt -o model.safetensors
+  widekernel export weights.pth --model unireplknet_t -o model.onnx
+
+The file is written only if it gives the checkpoint's outputs. ONNX needs `pip install 'widekernel[onnx]'`."""
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().read(argv)
+    if isinstance(options, int):
+        return options
+    output: Path = options.output
+    check_output(output, Path(options.checkpoint), options.overwrite)
+
+    from ..training.export import check_format, export  # late, so that help and refusals do not wait for PyTorch
+
+    check_format(output)
+    classifier = open_classifier(options)
+    report = export(classifier, output, overwrite=options.overwrite)
+    description = classifier.description
+    print(
+        f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB): {description.model_name}, "
+        f"{len(description.class_names)} classes, {report.norms_after} of {report.norms_before} BatchNorm layers left"
+    )
+    if report.any_resolution is not None:
+        *sample, height, width = map(str, classifier.input_size)
+        axes = ["batch", *sample, *(["height", "width"] if report.any_resolution else [height, width])]
+        print(f"Input: images ({', '.join(axes)}). Output: logits (batch, {len(description.class_names)})")
+    print("Preprocessing:", ", ".join(f"{key} {value}" for key, value in description.preprocessing.items()))
+    checks = ", ".join(f"{error:.1e} at {'x'.join(map(str, shape))}" for shape, error in report.errors.items())
+    print(f"Relative error of {'onnxruntime' if output.suffix == '.onnx' else 'the file, read back'}: {checks}")
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("export", "Merge a classifier's branches, fold its BatchNorm, and write it out.", EXAMPLES)
+    parser.add_classifier_arguments()
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=".onnx or .safetensors")
+    parser.add_argument("--overwrite", action="store_true", help="replace an output file that exists")
+    return parser

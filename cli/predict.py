@@ -1,0 +1,130 @@
+"""`widekernel predict`: the likeliest classes of pictures, as a table, CSV or JSON."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from ..media.publishing import check_output, published
+from ..media.spreadsheet import write_csv
+from .arguments import Parser, open_classifier, positive_count
+
+if TYPE_CHECKING:
+    from ..training.predict import Prediction
+
+EXAMPLES = """examples:
+  widekernel predict RUN/checkpoints/best.ckpt photos/
+  widekernel predict model.safetensors photos/ --top 1 -o predictions.csv
+  widekernel predict weights.pth a.jpg b.jpg --model convnext_tiny.fb_in1k --format json
+  widekernel predict resnet18.a1_in1k a.jpg
+
+Unreadable pictures are named and counted. It is an error if none is left."""
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().read(argv)
+    if isinstance(options, int):
+        return options
+    output: Path | None = options.output
+    for source in [options.checkpoint, *options.inputs] if output else []:
+        check_output(options.output, Path(source), options.overwrite)
+    suffix = output.suffix.lower().lstrip(".") if output else ""
+    chosen = options.format or (suffix if suffix in _FORMATS else "table")
+
+    text = _FORMATS[chosen](_predict(options))
+    if output is None:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="")
+        return 0
+    with published(output, overwrite=options.overwrite) as partial:
+        # Without the byte order mark, Excel garbles accents.
+        encoding = "utf-8-sig" if chosen == "csv" and not text.isascii() else "utf-8"
+        partial.write_bytes(text.encode(encoding, "backslashreplace"))
+    print(f"Wrote {output}", file=sys.stderr)
+    return 0
+
+
+def _predict(options: argparse.Namespace) -> list["Prediction"]:
+    from ..ops import record_backends, use_backend
+    from ..training.predict import find_pictures, predict
+
+    files = find_pictures(options.inputs)
+    classifier = open_classifier(options)
+    results = predict(classifier, files, top=options.top, batch_size=options.batch_size, device=options.device)
+    predictions = []
+    with use_backend(options.backend), record_backends() as backends:
+        for prediction in tqdm(results, total=len(files), unit="picture", disable=None, leave=False):
+            predictions.append(prediction)
+            if prediction.error:
+                tqdm.write(f"skipped: {prediction.error}", sys.stderr)
+    unreadable = sum(prediction.error is not None for prediction in predictions)
+    if unreadable == len(files):
+        raise ValueError("no picture could be read")
+    print(
+        f"Pictures classified by {classifier.description.model_name}: {len(files) - unreadable}, "
+        f"unreadable: {unreadable}; backends: {', '.join(sorted(backends)) or 'none'}",
+        file=sys.stderr,
+    )
+    return predictions
+
+
+def _table(predictions: Sequence["Prediction"]) -> str:
+    rows = [("file", "probability", "class")]
+    for prediction in predictions:
+        for rank, (name, probability) in enumerate(zip(prediction.classes, prediction.probabilities, strict=True)):
+            rows.append(("" if rank else _printable(str(prediction.file)), f"{probability:.4f}", _printable(name)))
+    width = max(len(file) for file, _, _ in rows)
+    return "".join(f"{file:<{width}}  {probability:>11}  {name}\n" for file, probability, name in rows)
+
+
+def _printable(name: str) -> str:
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in name)
+
+
+def _csv(predictions: Sequence["Prediction"]) -> str:
+    rows = (
+        (str(prediction.file), rank, name, _rounded(probability))
+        for prediction in predictions
+        for rank, (name, probability) in enumerate(zip(prediction.classes, prediction.probabilities, strict=True), 1)
+    )
+    return write_csv([("file", "rank", "class", "probability"), *rows])
+
+
+def _json(predictions: Sequence["Prediction"]) -> str:
+    entries = [
+        {
+            "file": str(prediction.file),
+            "predictions": [
+                {"class": name, "probability": _rounded(probability)}
+                for name, probability in zip(prediction.classes, prediction.probabilities, strict=True)
+            ],
+            **({"error": prediction.error} if prediction.error else {}),
+        }
+        for prediction in predictions
+    ]
+    return json.dumps(entries, indent=2) + "\n"
+
+
+def _rounded(probability: float) -> float:
+    return float(f"{probability:.7g}")  # the digits that fp32 has
+
+
+_FORMATS = {"table": _table, "csv": _csv, "json": _json}
+
+
+def _parser() -> Parser:
+    parser = Parser("predict", "Classify pictures, with the preprocessing that belongs to the weights.", EXAMPLES)
+    parser.add_classifier_arguments()
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="pictures, or folders to search at any depth")
+    add("--top", type=positive_count, default=5, metavar="K", help="classes for each picture; default: 5")
+    add("--format", choices=_FORMATS, help="default: by the suffix of --output, else a table")
+    add("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
+    add("--overwrite", action="store_true", help="replace an output file that exists")
+    add("--batch-size", type=positive_count, default=32, metavar="N", help="default: 32")
+    parser.add_device_arguments()
+    return parser

@@ -1,0 +1,31 @@
+"""Where a trained model runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def usable_device(device: torch.device | str | None) -> torch.device:
+    """The device that was asked for, or by default a CUDA GPU if there is one."""
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}") from None
+    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if (chosen.index or 0) >= present.get(chosen.type, 0):
+        raise ValueError(f"there is no device {device} on this machine")
+    return chosen
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """By default cuDNN rounds fp32 operands to ten bits, so that a GPU and a CPU can rank close classes differently."""
+    previous = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = previous

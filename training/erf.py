@@ -1,0 +1,59 @@
+"""Measures the effective receptive fields of classifiers on the same pictures, and draws them side by side."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageOps
+from torchvision.transforms.functional import to_pil_image
+
+from ..media.field_picture import Panel
+from ..media.images import UnreadablePicture, read_picture
+from ..models import TrainedClassifier
+from ..models.devices import usable_device
+from ..models.receptive_field import cloud_pictures, effective_receptive_field, holding_square
+from ..models.trained import size_refusal
+from .data.preprocessing import Preprocess
+from .predict import find_pictures
+
+logger = logging.getLogger(__name__)
+
+SHARES = (0.5, 0.9)
+
+
+def sample_pictures(inputs: Iterable[str | os.PathLike[str]], count: int, size: int) -> list[Image.Image]:
+    """Up to `count` square pictures from all over these files and folders, or generated ones if there are none."""
+    if not (files := find_pictures(inputs)):
+        return [to_pil_image(cloud) for cloud in cloud_pictures(count, size)]
+    shuffled = [files[index] for index in torch.randperm(len(files), generator=torch.Generator().manual_seed(0))]
+    pictures = [ImageOps.fit(picture, (size, size)) for picture in islice(_readable(shuffled), count)]
+    if not pictures:
+        raise ValueError("no picture could be read")
+    return pictures
+
+
+def measure_field(
+    classifier: TrainedClassifier, pictures: Sequence[Image.Image], title: str, device: torch.device | str | None = None
+) -> Panel:
+    """The field of one model on square pictures of one size, for `draw_fields`. The model moves to `device`."""
+    size = pictures[0].width
+    classifier.model.to(usable_device(device))
+    if refusal := size_refusal(classifier, (size, size)):
+        raise ValueError(
+            f"{title} does not take pictures of {size}x{size}; try --size {classifier.input_size[-1]}: {refusal}"
+        )
+    whole = {"input_size": [classifier.input_size[0], size, size], "crop_pct": 1.0}
+    preprocess = Preprocess(classifier.description.preprocessing | whole)
+    field = effective_receptive_field(classifier.model, map(preprocess, pictures))
+    return Panel(title, field.numpy(), {share: holding_square(field, share) for share in SHARES})
+
+
+def _readable(files: Iterable[Path]) -> Iterator[Image.Image]:
+    for file in files:
+        try:
+            yield read_picture(file)
+        except UnreadablePicture as error:
+            logger.warning("skipped: %s", error)

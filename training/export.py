@@ -1,0 +1,58 @@
+"""Writes a classifier in its inference form. The file gets its name only once it has given the model's outputs."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ..media.publishing import published
+from ..models import TrainedClassifier, load_model, merge_for_inference
+from ..models.checkpoint import write_safetensors
+from ..models.folding import TOLERANCE, count_norms, difference
+from ..models.onnx_export import require_onnx, to_onnx
+
+SUFFIXES = (".safetensors", ".onnx")
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    norms_before: int
+    norms_after: int
+    any_resolution: bool | None  # of an ONNX graph
+    errors: dict[tuple[int, ...], float]  # relative L2, of the file against the unmerged model, by input shape
+
+
+def check_format(output: Path) -> None:
+    if output.suffix not in SUFFIXES:
+        raise ValueError(f"the output {output} must end in {' or '.join(SUFFIXES)}")
+    if output.suffix == ".onnx":
+        require_onnx()
+
+
+def export(classifier: TrainedClassifier, output: str | os.PathLike[str], *, overwrite: bool = False) -> ExportReport:
+    """Merge branches, fold BatchNorm, and write the format that the suffix of `output` names."""
+    output = Path(output)
+    check_format(output)
+    with published(output, overwrite=overwrite) as partial:
+        merged = merge_for_inference(classifier.model, classifier.random_input(2))
+        if output.suffix == ".onnx":
+            graph = to_onnx(classifier, merged)
+            partial.write_bytes(graph.content)
+            any_resolution, errors = graph.any_resolution, graph.errors
+        else:
+            any_resolution, errors = None, _write_checked_safetensors(classifier, merged, partial)
+    return ExportReport(count_norms(classifier.model), count_norms(merged), any_resolution, errors)
+
+
+def _write_checked_safetensors(
+    classifier: TrainedClassifier, merged: nn.Module, path: Path
+) -> dict[tuple[int, ...], float]:
+    write_safetensors(path, merged.state_dict(), classifier.description)
+    input = classifier.random_input(2)
+    with torch.no_grad():
+        error = difference(load_model(path).to(input)(input), classifier.model(input))
+    if error > TOLERANCE:
+        raise RuntimeError(f"read back, the exported model differs by {error:.1e}, so nothing was written")
+    return {tuple(input.shape): error}
