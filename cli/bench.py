@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import ops
-from .benchmarks import operators, rows, table, timing
+from .benchmarks import operators, rows, separable, table, timing
 from .benchmarks.cells import DTYPES, LAYOUTS, Cell
 from .benchmarks.environment import describe_environment
 from .benchmarks.record import write_record
@@ -22,6 +22,7 @@ from .benchmarks.record import write_record
 EXAMPLES = """examples:
   widekernel bench                       the A rows on a GPU, the CPU rows without one
   widekernel bench A1 B --dtypes bf16 --layouts contiguous --output record.json
+  widekernel bench S                     separable convolution, forward and backward
   widekernel bench sweep                 ordinary shapes, against plain PyTorch
   widekernel bench --shape 8,96,56,56 --kernel 51x5
   widekernel bench --models              RepLKNet-31B, training step and inference
@@ -96,13 +97,27 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> _Suite
     budget = options.budget or (GPU_OPERATOR_BUDGET if on_gpu else WALL_CLOCK_BUDGET)
 
     jobs: list[tuple[str, Callable[[], Cell]]] = []
-    for row in chosen or rows.GROUPS["A" if on_gpu else "CPU"]:
-        usual = ("auto", "custom", "torch") if row in rows.GROUPS["sweep"] else _usual_backends(device)
+    chosen = chosen or rows.GROUPS["A" if on_gpu else "CPU"]
+    for row in chosen:
         for dtype, layout in itertools.product(options.dtypes or row.dtypes, options.layouts or row.layouts):
-            arguments = (row, dtype, layout, options.backends or usual, device, budget)
-            jobs.append((row.name, functools.partial(operators.measure_operator, *arguments)))
+            arguments = (dtype, layout, options.backends or _backends_for(row, device), device, budget)
+            if isinstance(row, rows.Row):
+                jobs.append((row.name, functools.partial(operators.measure_operator, row, *arguments)))
+                continue
+            for name in separable.RESULTS:
+                jobs.append((f"{row.name} {name}", functools.partial(separable.measure_pass, row, name, *arguments)))
+    kinds = {type(row) for row in chosen}
+    methods = {rows.Row: operators.METHOD, rows.SeparableRow: separable.METHOD}
+    work = " ".join(text for kind, text in methods.items() if kind in kinds)
     clock = timing.DEVICE_METHOD if on_gpu else timing.WALL_METHOD
-    return _Suite(jobs, table.OPERATOR_COLUMNS, {"work": operators.METHOD, "clock": clock, "budget_seconds": budget})
+    columns = table.OPERATOR_COLUMNS if rows.Row in kinds else table.SEPARABLE_COLUMNS
+    return _Suite(jobs, columns, {"work": work, "clock": clock, "budget_seconds": budget})
+
+
+def _backends_for(row: rows.Row | rows.SeparableRow, device: torch.device) -> tuple[str, ...]:
+    if isinstance(row, rows.SeparableRow):
+        return ("custom", "torch")  # cuDNN has no such operator
+    return ("auto", "custom", "torch") if row in rows.GROUPS["sweep"] else _usual_backends(device)
 
 
 def _own_row(options: argparse.Namespace, dtype: str) -> rows.Row:

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from ... import ops
-from . import timing
-from .agreement import broken_promise, relative_error
 from .cells import DTYPES, Cell, Measurement, in_layout
+from .passes import judge, measure_passes
 from .rows import Row
 
 # The axis of each pass's result that holds the channels.
@@ -70,39 +69,12 @@ class _Problem:
 
     def check(self, name: str, result: torch.Tensor, measurement: Measurement) -> None:
         sample = result.index_select(PASSES[name], self.checked)
-        measurement.errors[name] = relative_error(sample, self.reference[name])
-        problem = broken_promise(sample, self.reference[name], self.dtype)
-        if not result.isfinite().all():
-            problem = "is not finite"
-        if problem and not measurement.failure:
-            measurement.failure = f"disagrees with float64: {name} {problem}"
+        judge(name, result, sample, self.reference[name], self.dtype, measurement)
 
 
 def measure_operator(
     row: Row, dtype: str, layout: str, backends: Sequence[str], device: torch.device, budget_seconds: float
 ) -> Cell:
     settings = {"shape": row.shape, "kernel": row.kernel, "stride": row.stride, "dtype": dtype, "layout": layout}
-    measurements = {backend: Measurement() for backend in backends}
-    problem = None
-    for backend, measurement in measurements.items():
-        try:
-            problem = problem or _Problem(row, dtype, layout, device)
-            _measure(problem, backend, budget_seconds, measurement)
-        except Exception as error:  # whatever went wrong, the other cells are still wanted
-            measurement.fail(error)
+    measurements = measure_passes(lambda: _Problem(row, dtype, layout, device), PASSES, backends, budget_seconds)
     return Cell(row.name, settings, measurements, row.targets(device.type, dtype, layout))
-
-
-def _measure(problem: _Problem, backend: str, budget_seconds: float, measurement: Measurement) -> None:
-    for name in PASSES:
-        with ops.record_backends() as ran:
-            work = problem.prepare(name, backend)
-            problem.check(name, work(), measurement)  # also the warm-up
-        measurement.ran = sorted({*measurement.ran, *ran})
-        if problem.device.type == "cuda":
-            result = timing.device_time(work, budget_seconds)
-            if result.includes_host_time:
-                measurement.notes.append(f"{name} could not be queued ahead of the GPU, so it includes host time")
-        else:
-            result = timing.wall_time(work, problem.device, budget_seconds)
-        measurement.milliseconds[name], measurement.repeats[name] = result.milliseconds, result.repeats

@@ -1,4 +1,4 @@
-"""The named operator shapes and their speed targets. Every target is for the three passes together."""
+"""The named operator shapes and their speed targets."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ HALVES = ("fp16", "bf16")
 
 
 class Row(NamedTuple):
-    """A depthwise convolution without bias, padded by half its kernel."""
+    """A depthwise convolution without bias, padded by half its kernel. Its target is for the three passes together."""
 
     name: str
     shape: tuple[int, ...]  # N, C, H, W or N, C, T, H, W
@@ -32,6 +32,24 @@ class Row(NamedTuple):
         return dict.fromkeys(("custom", "auto"), Target(round(self.milliseconds * factor, 6)))
 
 
+class SeparableRow(NamedTuple):
+    """A separable convolution. Its targets, forward and backward, are in milliseconds on an H100 or H200."""
+
+    name: str
+    shape: tuple[int, int, int, int]  # of the output
+    in_fp32: tuple[float, float]
+    in_halves: tuple[float, float]
+    taps: int = 51
+    dtypes: tuple[str, ...] = ("fp32", *HALVES)
+    layouts: tuple[str, ...] = ("contiguous",)
+
+    def targets(self, device: str, name: str, dtype: str, layout: str) -> dict[str, Target]:
+        if device != "cuda" or layout not in self.layouts:
+            return {}
+        milliseconds = (self.in_halves if dtype in HALVES else self.in_fp32)[name == "backward"]
+        return dict.fromkeys(("custom", "auto"), Target(milliseconds))
+
+
 def _gpu_row(
     name: str, shape: tuple[int, ...], kernel: tuple[int, ...], milliseconds: float, stride: tuple[int, ...] = ()
 ) -> Row:
@@ -51,7 +69,7 @@ def _sweep_row(batch: int, size: tuple[int, int], kernel: int, stride: int) -> R
     return Row(name, (batch, 64, *size), (kernel,) * 2, (stride,) * 2, ("bf16",), LAYOUTS, "cuda", times_torch=ratios)
 
 
-GROUPS = {
+GROUPS: dict[str, list[Row | SeparableRow]] = {
     "A": [  # RepLKNet's layers
         _gpu_row("A1", (64, 384, 32, 32), (31, 31), 0.28),
         _gpu_row("A2", (64, 128, 56, 56), (31, 31), 0.43),
@@ -80,6 +98,11 @@ GROUPS = {
         _gpu_row("A1-fp32", (64, 384, 32, 32), (31, 31), 1.8),
         _gpu_row("A4-fp32", (64, 512, 14, 14), (27, 27), 0.35),
     ],
+    "S": [  # frame interpolation
+        SeparableRow("S1", (1, 3, 1080, 1920), (1.1, 3.0), (0.45, 1.2)),
+        SeparableRow("S2", (16, 3, 128, 128), (0.16, 0.42), (0.08, 0.20)),
+        SeparableRow("S3", (8, 4, 256, 448), (0.65, 1.8), (0.28, 0.75)),
+    ],
     "CPU": [
         _cpu_row("CPU1", (8, 128, 56, 56), 31),
         _cpu_row("CPU2", (8, 256, 28, 28), 29),
@@ -92,7 +115,7 @@ GROUPS = {
 }
 
 
-def select_rows(names: Sequence[str]) -> list[Row]:
+def select_rows(names: Sequence[str]) -> list[Row | SeparableRow]:
     """Takes the names of rows and of groups, in either case."""
     known = {row.name.lower(): [row] for rows in GROUPS.values() for row in rows}
     known |= {group.lower(): rows for group, rows in GROUPS.items()}

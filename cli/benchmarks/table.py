@@ -19,6 +19,7 @@ OPERATOR_COLUMNS = (
     Column("sum ms", lambda measured: measured.total),
     Column("error", lambda measured: max(measured.errors.values(), default=None), ".1e"),
 )
+SEPARABLE_COLUMNS = (Column("ms", lambda measured: measured.total), OPERATOR_COLUMNS[-1])
 NETWORK_COLUMNS = (
     Column("first s", lambda measured: measured.first_step_seconds),
     Column("peak GiB", lambda measured: measured.peak_bytes and measured.peak_bytes / 2**30),

@@ -126,6 +126,39 @@ def test_named_row_is_judged(run, monkeypatch):
     assert "target" not in baseline and outcome.status == 0
 
 
+@pytest.fixture
+def tiny_separable_row(monkeypatch):
+    monkeypatch.setitem(rows.GROUPS, "S", [rows.GROUPS["S"][0]._replace(shape=(2, 3, 9, 16), taps=11)])
+
+
+def test_separable_row_has_a_cell_for_each_pass(run, device, tiny_separable_row):
+    outcome = run("S1 --backends custom", device)
+    assert outcome.status == 0, outcome.table
+    checked = {"forward": ["forward"], "backward": ["vertical_gradient", "horizontal_gradient"]}
+    assert [(result["dtype"], result["pass"], list(result["errors"]), result["ran"]) for result in outcome.results] == [
+        (dtype, name, errors, ["custom"]) for dtype in ("fp32", "fp16", "bf16") for name, errors in checked.items()
+    ]
+    assert all(("met" in result) == (device == "cuda") for result in outcome.results)
+    assert "S1 backward" in outcome.table
+
+
+def test_wrong_last_row_of_a_filter_gradient_fails(run, monkeypatch, tiny_separable_row):
+    real = ops.sepconv
+
+    def spoilt(input, vertical, horizontal, backend):
+        if backend == "custom":
+            scale = torch.zeros_like(horizontal)
+            scale[-1, :, -1] = 1e-3
+            horizontal = horizontal + scale * (horizontal - horizontal.detach())
+        return real(input, vertical, horizontal, backend=backend)
+
+    monkeypatch.setattr(ops, "sepconv", spoilt)
+    outcome = run(f"S --dtypes fp32 {TINY_SHAPE} --layouts contiguous")
+    assert outcome.status == 1
+    assert [index for index, result in enumerate(outcome.results) if "failure" in result] == [2]
+    assert "horizontal_gradient" in outcome.results[2]["failure"]
+
+
 def test_rows_and_their_targets():
     assert [row.name for row in rows.select_rows(["b4", "fp32", "B4"])] == ["B4", "A1-fp32", "A4-fp32"]
     assert sum(len(row.layouts) for row in rows.select_rows(["sweep"])) == 144
@@ -138,6 +171,9 @@ def test_rows_and_their_targets():
         "auto": Target(times_torch=1.1),
     }
     assert a1.targets("cuda", "fp32", "contiguous") == a1.targets("cpu", "bf16", "contiguous") == {}
+    (s3,) = rows.select_rows(["s3"])
+    assert s3.targets("cuda", "forward", "fp32", "contiguous")["custom"] == Target(0.65)
+    assert s3.targets("cuda", "backward", "bf16", "contiguous")["custom"] == Target(0.75)
 
 
 @pytest.mark.parametrize(
