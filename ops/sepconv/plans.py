@@ -81,14 +81,17 @@ def input_gradient(problem: Problem, rows: int = 4, warps: int = 4) -> Launch:
 def banded(result: str, problem: Problem, card: Card, warps: int, stages: int = 2, height: int = 0) -> Launch:
     down, across = problem.taps
     strip = 8 * warps
+    # Few classes of channels and of alignment make few variants to compile.
+    channels = max(2, problem.group_channels)
+    filter_vector = 8 if problem.alignment == 16 else min(2, problem.alignment // 2)
     ring = 8 * ceil_div(down - 1 + 2 * stages, 8) * (strip - 8 + 16 * ceil_div(across + 7, 16))
     sheet_taps = (stages if result != "vertical" else 2) * down + (stages if result != "horizontal" else 2) * across
-    shared_bytes = 2 * (8 + problem.group_channels * ring + sheet_taps * (2 * strip + 8))
+    shared_bytes = 2 * (8 + channels * ring + sheet_taps * (2 * strip + 8))
     blocks = max(1, min(card.shared_bytes // (shared_bytes + 1024), 24 // warps))
     strips = problem.shape[0] * problem.channel_groups * ceil_div(problem.shape[3], strip)
     height = height or _strip_height(problem.shape[2], strips, blocks * card.multiprocessors)
-    settings = {"warps": warps, "stages": stages, "blocks": blocks}
-    settings |= {"input_vector": min(2, problem.input_alignment // 2), "filter_vector": problem.alignment // 2}
+    settings = {"channels": channels, "warps": warps, "stages": stages, "blocks": blocks}
+    settings |= {"input_vector": min(2, problem.input_alignment // 2), "filter_vector": filter_vector}
     if result != "output":
         settings["vertical"] = result == "vertical"
     kernel = "banded_forward" if result == "output" else "banded_filter_gradient"

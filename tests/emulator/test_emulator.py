@@ -89,24 +89,22 @@ def test_indices(run):
 
 
 def product(run, a, b, c):
-    """A (16 x depth) times B (depth x 8) plus C, by one MMA."""
+    """A (16x16) times B (16x8) plus C, by one MMA."""
     body = """
-      const auto a_pair = [&](int row, int k) { return load<u32>(a + (g + row) * DEPTH + 2 * t + k); };
-      const auto b_pair = [&](int k) { return load<u32>(b + g * DEPTH + 2 * t + k); };
+      const auto a_pair = [&](int row, int k) { return load<u32>(a + (g + row) * 16 + 2 * t + k); };
+      const auto b_pair = [&](int k) { return load<u32>(b + g * 16 + 2 * t + k); };
       float sums[4];
       for (int i = 0; i < 4; i++) sums[i] = c[(g + i / 2 * 8) * 8 + 2 * t + i % 2];
-      if (DEPTH == 8) mma_k8<HALF>(sums, a_pair(0, 0), a_pair(8, 0), b_pair(0));
-      else mma_k16<HALF>(sums, a_pair(0, 0), a_pair(8, 0), a_pair(0, 8), a_pair(8, 8), b_pair(0), b_pair(8));
+      mma_k16<HALF>(sums, a_pair(0, 0), a_pair(8, 0), a_pair(0, 8), a_pair(8, 8), b_pair(0), b_pair(8));
       for (int i = 0; i < 4; i++) out[(g + i / 2 * 8) * 8 + 2 * t + i % 2] = sums[i];"""
-    settings = (("HALF", C_TYPES[a.dtype]), ("DEPTH", a.shape[1]))
+    settings = (("HALF", C_TYPES[a.dtype]),)
     return run(body, (16, 8), a=a, b=b.T.contiguous(), c=c, settings=settings)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("depth", [8, 16])
-def test_mma(run, dtype, depth):
+def test_mma(run, dtype):
     random = seeded()
-    a, b, c = (torch.randint(-99, 99, shape, generator=random) / 8 for shape in [(16, depth), (depth, 8), (16, 8)])
+    a, b, c = (torch.randint(-99, 99, shape, generator=random) / 8 for shape in [(16, 16), (16, 8), (16, 8)])
     assert torch.equal(product(run, a.to(dtype), b.to(dtype), c), a @ b + c)  # every sum is exact
 
 
@@ -299,7 +297,7 @@ FAULTS = {
     "overwritten copy": ("start_copy<4>(shared, x); shared[0] = 5; commit_copies(); await_copies();", "race"),
     "split barriers": ("if (lane < 16) __syncthreads(); else __syncwarp();", "deadlock"),
     "split operations": ("if (lane < 16) shuffle(0, 0); else __syncwarp();", "deadlock"),
-    "partial MMA": ("float sums[4] = {}; if (lane < 16) mma_k8<f16>(sums, 0, 0, 0);", "needs all 32 lanes"),
+    "partial MMA": ("float sums[4] = {}; if (lane < 16) mma_k16<f16>(sums, 0, 0, 0, 0, 0, 0);", "needs all 32 lanes"),
     "syntax": ("out[0] = undeclared;", "undeclared"),
 }
 

@@ -51,15 +51,22 @@ class Trial(NamedTuple):
         return {launch.variant for launch in self.launches()}
 
 
-SEPCONV = [
+BANDED = [
+    Trial("51 taps", (1, 3, 7, 72, 51, 51), float16),
+    Trial("ring wraps", (2, 2, 39, 70, 15, 10), bfloat16, "channel slice"),
+    Trial("narrow strips", (1, 4, 3, 36, 56, 57), bfloat16, card=CARDS[86]),
+    Trial("odd width", (2, 5, 20, 13, 16, 25), bfloat16, card=CARDS[86]),
+    Trial("strided", (2, 1, 5, 16, 11, 12), float16, "sliced"),
+]
+TILED = [
     Trial("short", (2, 3, 21, 37, 7, 7), float32, "channel slice"),
     Trial("fewer taps than rows", (2, 2, 6, 35, 2, 1), bfloat16, "permuted"),
     Trial("unequal", (1, 1, 18, 9, 12, 20), float32, "cropped"),
     Trial("51 taps", (1, 3, 10, 35, 51, 51), float32),
-    Trial("51 taps", (1, 3, 13, 72, 51, 51), float16),
-    Trial("ring wraps", (2, 4, 39, 70, 15, 10), bfloat16, "channel slice"),
-    Trial("odd width", (1, 5, 20, 13, 16, 25), bfloat16, card=CARDS[86]),
     Trial("groups with a tail", (2, 7, 9, 34, 3, 11), float16, "channels last"),
+]
+DIRECT = [
     Trial("too long", (2, 2, 9, 33, 3, 70), float32, "sliced"),
     Trial("double", (1, 5, 9, 7, 10, 3), float64, "expanded"),
 ]
+SEPCONV = BANDED + TILED + DIRECT

@@ -3,8 +3,8 @@ import logging
 
 import pytest
 import torch
-import torch.nn.functional as F
 from accuracy import assert_close_to_exact
+from sepconv_cases import LAYOUTS, NAMES, draw, exact, passes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -12,9 +12,10 @@ from widekernel import ops
 from widekernel.ops import backends
 from widekernel.ops.sepconv import cpu, definition, dispatch
 
-NAMES = ("output", "grad_input", "grad_vertical", "grad_horizontal")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 # batch, channels, height, width, vertical taps, horizontal taps
 SMALL = (2, 3, 6, 19, 5, 4)
+LONG = (2, 3, 6, 24, 13, 21)  # reaches tensor cores
 CASES = {
     "51 taps": (1, 3, 18, 21, 51, 51),
     "several tiles and bands": (2, 2, 70, 133, 6, 3),
@@ -26,42 +27,11 @@ CASES = {
     **{f"{channels} channels": (1, channels, 5, 9, 3, 5) for channels in (1, 23, 24, 25, 64, 249)},
     **{f"batch {batch}": (batch, 2, 2, 3, 3, 2) for batch in (0, 257)},
 }
-LAYOUTS = {
-    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
-    "sliced": lambda x: x.repeat_interleave(2, 3)[..., ::2],
-    "cropped": lambda x: F.pad(x, (1, 2, 3, 4), value=torch.nan)[..., 3:-4, 1:-2],
-    "permuted": lambda x: x.mT.contiguous().mT,
-    "expanded": lambda x: x[:1, :, :, :1].expand_as(x),
-    "odd offset": lambda x: F.pad(x.flatten(), (1, 0))[1:].view_as(x),
-}
 
 
 @pytest.fixture(params=["custom", "torch"])
 def backend(request):
     return request.param
-
-
-def draw(case, dtype=torch.float32):
-    """The input, both filters and the output's gradient."""
-    n, c, h, w, rows, columns = case
-    generator = torch.Generator().manual_seed(0)
-    shapes = ((n, c, h + rows - 1, w + columns - 1), (n, rows, h, w), (n, columns, h, w), (n, c, h, w))
-    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
-
-
-def formula(input, vertical, horizontal):
-    windows = input.unfold(2, vertical.shape[1], 1).unfold(3, horizontal.shape[1], 1)
-    return torch.einsum("ncyxij,niyx,njyx->ncyx", windows, vertical, horizontal)
-
-
-def passes(function, tensors, **options):
-    operands = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
-    output = function(*operands, **options)
-    return [output, *torch.autograd.grad(output, operands, tensors[3])]
-
-
-def exact(tensors):
-    return passes(formula, [tensor.double() for tensor in tensors])
 
 
 def check(tensors, function=ops.sepconv, **options):
@@ -87,16 +57,24 @@ class Watch(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", CASES)
 def test_output_and_gradients_match_float64(case, dtype, backend):
     check(draw(CASES[case], dtype), backend=backend)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_output_and_gradients_match_float64_on_a_gpu(case, backend, every_variant):
+    """Each case compiles kernels of its own, so the cases take turns at the dtypes."""
+    for dtype in DTYPES if every_variant else [DTYPES[list(CASES).index(case) % len(DTYPES)]]:
+        check(draw(CASES[case], dtype, "cuda"), backend=backend)
+
+
+@pytest.mark.parametrize(("case", "dtype"), [(SMALL, torch.float32), (LONG, torch.bfloat16)], ids=["short", "long"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_strides(layout, dtype, backend):
-    results = check([LAYOUTS[layout](tensor) for tensor in draw(SMALL, dtype)], backend=backend)
+def test_any_strides(layout, case, dtype, backend, device):
+    results = check([LAYOUTS[layout](tensor) for tensor in draw(case, dtype, device)], backend=backend)
     memory_format = torch.channels_last if layout == "channels last" else torch.contiguous_format
     assert all(result.is_contiguous(memory_format=memory_format) for result in results)
 
@@ -109,8 +87,28 @@ def test_offsets_beyond_2_to_the_31(tmp_path):
     check(tensors, backend="custom")
 
 
-def test_no_channels_give_zero_filter_gradients(backend):
-    output, _, *gradients = passes(ops.sepconv, draw((2, 0, 3, 4, 2, 2)), backend=backend)
+@pytest.mark.gpu
+@pytest.mark.parametrize(("channels", "taps"), [(3, (13, 21)), (3, (5, 4)), (5, (5, 4))], ids=str)
+def test_over_2_to_the_31_elements_on_a_gpu(channels, taps):
+    """Each result in turn is that large. The operands repeat one sample, so the result must too."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    sample = draw((1, channels, 64, 64, *taps), torch.bfloat16, "cuda")
+    for index, want in zip((3, 0, 1, 2), exact(sample), strict=True):
+        batch = 2**31 // sample[index].numel() + 2
+        tensors = [tensor.expand(batch, -1, -1, -1) for tensor in sample]
+        operands = [tensor.detach().requires_grad_(place == index) for place, tensor in enumerate(tensors[:3])]
+        operands[0] = operands[0].contiguous()
+        result = ops.sepconv(*operands, backend="custom")
+        if index < 3:
+            (result,) = torch.autograd.grad(result, operands[index], tensors[3])
+        assert_close_to_exact(result[-1:], want, torch.bfloat16)
+        assert result[:-1].numel() > 2**31 and torch.equal(result[1:], result[:-1])
+
+
+def test_no_channels_give_zero_filter_gradients(backend, device):
+    output, _, *gradients = passes(ops.sepconv, draw((2, 0, 3, 4, 2, 2), device=device), backend=backend)
     assert output.shape == (2, 0, 3, 4)
     assert all(gradient.shape == (2, 2, 3, 4) and not gradient.any() for gradient in gradients)
 
@@ -133,8 +131,8 @@ def test_definition_never_holds_more_than_a_band(name):
 
 
 @pytest.mark.parametrize("wanted", [subset for size in (1, 2, 3) for subset in itertools.combinations(range(3), size)])
-def test_only_the_gradients_asked_for(wanted, backend):
-    tensors = draw(SMALL)
+def test_only_the_gradients_asked_for(wanted, backend, device):
+    tensors = draw(SMALL, device=device)
     want = exact([*tensors[:3], torch.ones_like(tensors[3])])[1:]
     operands = [tensor.requires_grad_(index in wanted) for index, tensor in enumerate(tensors[:3])]
     total = ops.sepconv(*operands, backend=backend).sum()
@@ -145,8 +143,8 @@ def test_only_the_gradients_asked_for(wanted, backend):
         assert_close_to_exact(operands[index].grad, want[index], torch.float32)
 
 
-def test_first_and_second_derivatives(backend):
-    operands = [tensor.requires_grad_() for tensor in draw((1, 2, 2, 3, 3, 2), torch.float64)[:3]]
+def test_first_and_second_derivatives(backend, device):
+    operands = [tensor.requires_grad_() for tensor in draw((1, 2, 2, 3, 3, 2), torch.float64, device)[:3]]
     with ops.use_backend(backend):
         assert torch.autograd.gradcheck(ops.sepconv, operands)
         assert torch.autograd.gradgradcheck(ops.sepconv, operands, fast_mode=True)
@@ -154,8 +152,8 @@ def test_first_and_second_derivatives(backend):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("operand", range(4))
-def test_nan_and_inf_reach_what_the_formula_says_and_no_more(operand, value, backend):
-    tensors = draw(SMALL)
+def test_nan_and_inf_reach_what_the_formula_says_and_no_more(operand, value, backend, device):
+    tensors = draw(SMALL, device=device)
     tensors[operand][1, 1, 5, 17] = value
     results = passes(ops.sepconv, tensors, backend=backend)
     assert not all(result.isfinite().all() for result in results)
@@ -176,9 +174,9 @@ def test_results_do_not_depend_on_the_threads():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast(dtype, backend):
-    tensors = draw(SMALL, dtype)
-    with torch.autocast("cpu", dtype):
+def test_autocast(dtype, backend, device):
+    tensors = draw(SMALL, dtype, device)
+    with torch.autocast(device, dtype):
         mixed = [tensors[0].float(), *tensors[1:]]
         output, grad_input, *_ = passes(ops.sepconv, mixed, backend=backend)
         assert ops.sepconv(*(tensor.double() for tensor in tensors[:3]), backend=backend).dtype == torch.float64
@@ -220,8 +218,8 @@ def notices(caplog):
 @pytest.mark.parametrize(
     ("asked", "runs"), [("auto", "custom"), ("custom", "custom"), ("cudnn", "torch"), ("torch", "torch")]
 )
-def test_backend_holds_for_backward_and_recomputation(asked, runs, notices):
-    operands = [tensor.requires_grad_() for tensor in draw(SMALL)[:3]]
+def test_backend_holds_for_backward_and_recomputation(asked, runs, notices, device):
+    operands = [tensor.requires_grad_() for tensor in draw(SMALL, device=device)[:3]]
     with ops.record_backends() as ran:
         with ops.use_backend(asked):
             output = checkpoint(lambda *tensors: ops.sepconv(*tensors).square(), *operands, use_reentrant=False)
@@ -240,6 +238,13 @@ def test_other_devices_have_only_the_definition():
     assert dispatch.decide("auto", *call).backend == "torch"
     with pytest.raises(ops.KernelError, match="no kernels for mps"):
         dispatch.decide("custom", *call)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2**31), (2**20, 2**12, 1, 1)])
+def test_cuda_kernels_refuse_what_they_cannot_count(shape):
+    assert dispatch.decide("auto", shape, torch.float16, torch.device("cuda")).backend == "torch"
+    with pytest.raises(ops.KernelError, match="input may have at most"):
+        dispatch.decide("custom", shape, torch.float16, torch.device("cuda"))
 
 
 def test_failed_build_falls_back_with_one_notice(monkeypatch, notices):
@@ -264,20 +269,35 @@ def test_failed_build_falls_back_with_one_notice(monkeypatch, notices):
         ("sepconv_horizontal_gradient", (3, 0, 1), True, "custom"),
     ],
 )
-def test_opcheck(name, order, channels_last, backend):
-    tensors = draw(SMALL)
+def test_opcheck(name, order, channels_last, backend, device):
+    tensors = draw(SMALL, device=device)
     operands = [tensors[index].requires_grad_() for index in order]
     torch.library.opcheck(getattr(torch.ops.widekernel, name).default, (*operands, channels_last, backend))
 
 
-def test_one_compiled_graph_serves_other_sizes(backend):
+def test_one_compiled_graph_serves_other_sizes(backend, device):
     torch.compiler.reset()
     compiled = torch.compile(ops.sepconv, fullgraph=True, dynamic=True, backend="aot_eager")
     with ops.use_backend(backend), ops.record_backends() as ran:
-        check(draw(SMALL), compiled)
+        check(draw(SMALL, device=device), compiled)
         with torch.compiler.set_stance("fail_on_recompile"):
-            check(draw((3, 2, 9, 11, 4, 7)), compiled)
+            check(draw((3, 2, 9, 11, 4, 7), device=device), compiled)
     assert ran == {backend}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "dtype"), [(SMALL, torch.float32), (LONG, torch.bfloat16)], ids=["short", "long"])
+def test_a_graph_captured_on_a_side_stream_repeats_eager_bit_for_bit(case, dtype):
+    tensors = draw(case, dtype, "cuda")
+    eager = check(tensors, backend="custom")
+    placeholders = [torch.zeros_like(tensor) for tensor in tensors]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = passes(ops.sepconv, placeholders, backend="custom")
+    for placeholder, tensor in zip(placeholders, tensors, strict=True):
+        placeholder.copy_(tensor)
+    graph.replay()
+    assert all(map(torch.equal, replayed, eager))
 
 
 def test_meta_tensors_and_flops():

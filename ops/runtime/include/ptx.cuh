@@ -41,18 +41,6 @@ __device__ __forceinline__ void mma_k16(float* sums, u32 a0, u32 a1, u32 a2, u32
 #undef MMA
 }
 
-// sums (16x8) += a (16x8) * b (8x8)
-template <class T>
-__device__ __forceinline__ void mma_k8(float* sums, u32 a0, u32 a1, u32 b) {
-#define MMA(type)                                                                                             \
-  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3},{%4,%5},{%6},{%0,%1,%2,%3};"  \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                            \
-      : "r"(a0), "r"(a1), "r"(b))
-  if constexpr (same_type<T, f16>) MMA("f16");
-  else MMA("bf16");
-#undef MMA
-}
-
 // Loads COUNT (2 or 4) 8x8 matrices of 16-bit elements. Lanes 8q to 8q + 7 each point at one row of matrix q.
 template <int COUNT, bool TRANSPOSE = false>
 __device__ __forceinline__ void load_matrices(u32* to, const void* row) {

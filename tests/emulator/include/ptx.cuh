@@ -45,11 +45,6 @@ inline void mma_k16(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1)
   emulator::mma_k16(emulator::format_of<T>, sums, a0, a1, a2, a3, b0, b1);
 }
 
-template <class T>
-inline void mma_k8(float* sums, u32 a0, u32 a1, u32 b) {
-  emulator::mma_k8(emulator::format_of<T>, sums, a0, a1, b);
-}
-
 template <int COUNT, bool TRANSPOSE = false>
 inline void load_matrices(u32* to, const void* row) {
   static_assert(COUNT == 2 || COUNT == 4);

@@ -1,4 +1,4 @@
-// mma.m16n8k16 and mma.m16n8k8. With g = lane / 4 and t = lane % 4, the PTX manual gives a lane:
+// mma.m16n8k16. With g = lane / 4 and t = lane % 4, the PTX manual gives a lane:
 //
 //   a0 = A[g][2t, 2t+1]    a1 = A[g+8][2t, 2t+1]    a2, a3 = the same, 8 columns on
 //   b0 = B[2t, 2t+1][g]    b1 = the same, 8 rows on
@@ -15,6 +15,8 @@ namespace {
 using FourFloats = float __attribute__((vector_size(16)));
 using FourDoubles = double __attribute__((vector_size(32)));
 using FourLongs = long long __attribute__((vector_size(32)));
+
+constexpr int depth = 16;
 
 // A word holds two neighbours along k.
 struct Product {
@@ -38,7 +40,7 @@ inline FourFloats truncate(FourDoubles sums) {
   return __builtin_convertvector(FourDoubles(FourLongs(sums) & ~((1ll << 29) - 1)), FourFloats);
 }
 
-template <Format format, int depth>
+template <Format format>
 void multiply(int warp, uint32_t) {
   Product& product = products[warp];
   alignas(32) double a[16][2][8], b[8][2][8];
@@ -64,11 +66,12 @@ void multiply(int warp, uint32_t) {
   report.products++;
 }
 
-template <int depth>
-inline void take_part(Format format, float* sums, const unsigned (&a)[depth / 4], const unsigned (&b)[depth / 8]) {
-  static constexpr const char* name = depth == 16 ? "mma_k16" : "mma_k8";
-  static constexpr WarpOperation in_f16{name, true, multiply<Format::f16, depth>};
-  static constexpr WarpOperation in_bf16{name, true, multiply<Format::bf16, depth>};
+}  // namespace
+
+void mma_k16(Format format, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+  static constexpr WarpOperation in_f16{"mma_k16", true, multiply<Format::f16>};
+  static constexpr WarpOperation in_bf16{"mma_k16", true, multiply<Format::bf16>};
+  const unsigned a[] = {a0, a1, a2, a3}, b[] = {b0, b1};
 
   Product& product = products[thread_index.x / 32];
   const int g = thread_index.x % 32 / 4, t = thread_index.x % 4;
@@ -83,16 +86,6 @@ inline void take_part(Format format, float* sums, const unsigned (&a)[depth / 4]
   join_warp(format == Format::f16 ? in_f16 : in_bf16);
   memcpy(sums, &product.results[g][2 * t], 8);
   memcpy(sums + 2, &product.results[g + 8][2 * t], 8);
-}
-
-}  // namespace
-
-void mma_k16(Format format, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
-  take_part<16>(format, sums, {a0, a1, a2, a3}, {b0, b1});
-}
-
-void mma_k8(Format format, float* sums, unsigned a0, unsigned a1, unsigned b) {
-  take_part<8>(format, sums, {a0, a1}, {b});
 }
 
 }  // namespace emulator
