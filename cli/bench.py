@@ -27,6 +27,7 @@ EXAMPLES = """examples:
   widekernel bench --shape 8,96,56,56 --kernel 51x5
   widekernel bench --models              RepLKNet-31B, training step and inference
   widekernel bench --models convnext_tiny --modes training --layouts channels_last
+  widekernel bench --interpolation       the frame interpolator alone, and the whole command
 
 Targets in ms are for an H100 or H200; the others are speed-ups over `torch`.
 The exit status is 1 if anything fails or disagrees. A missed target leaves it 0."""
@@ -52,7 +53,11 @@ def main(argv: list[str]) -> int:
         options = parser.parse_args(argv)
         try:
             device = _device(options.device)
-            suite = _operator_suite(options, device) if options.models is None else _network_suite(options, device)
+            if options.interpolation:
+                suite = _interpolation_suite(options, device)
+            else:
+                _reject(options, ("frame_size",), "needs --interpolation")
+                suite = _operator_suite(options, device) if options.models is None else _network_suite(options, device)
         except ValueError as error:
             parser.error(str(error))
     except SystemExit as stop:
@@ -169,6 +174,21 @@ def _network_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
     return _Suite(jobs, table.NETWORK_COLUMNS, method)
 
 
+def _interpolation_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
+    others = ("shape", "kernel", "stride", "dtypes", "layouts", "modes", "batch_size", "image_size")
+    _reject(options, others, "does not go with --interpolation")
+    if options.rows or options.models is not None:
+        raise ValueError("rows and --models do not go with --interpolation")
+    if options.frame_size and len(options.frame_size) != 2:
+        raise ValueError("--frame-size takes a width and a height, such as 1280x720")
+    from .benchmarks import interpolation  # late, as for networks
+
+    budget = options.budget or WALL_CLOCK_BUDGET
+    jobs = interpolation.jobs(options.interpolation, options.frame_size, options.backends or ("auto",), device, budget)
+    method = {"work": interpolation.METHOD, "clock": timing.WALL_METHOD, "budget_seconds": budget}
+    return _Suite(jobs, interpolation.COLUMNS, method)
+
+
 def _usual_backends(device: torch.device) -> tuple[str, ...]:
     return ("custom", "cudnn", "torch") if device.type == "cuda" else ("custom", "torch")
 
@@ -251,4 +271,8 @@ def _parser() -> _Parser:
     add("--modes", nargs="+", choices=("training", "inference"), help="default: both")
     add("--batch-size", type=_count, help="default: 64, on a CPU 8")
     add("--image-size", type=_count, help="default: 224")
+
+    add = parser.add_argument_group("frame interpolation").add_argument
+    add("--interpolation", nargs="?", const="sepconv_lite", metavar="MODEL", help="default: sepconv_lite, on auto")
+    add("--frame-size", type=_sizes, metavar="WxH", help="default: 1920x1080 and 3840x2160, on a CPU 640x360")
     return parser

@@ -38,6 +38,7 @@ def survey(path: Path) -> Timing:
         tick = stream.time_base or Fraction(1, 90000)
         rate = stream.guessed_rate or stream.average_rate or Fraction(25)
         promised = min(stream.frames, len(stream.index_entries))
+        is_mp4, cut_off = "mp4" in container.format.name, False
         stamps = array("q")
         packets = frames = last_length = 0
         latest: int | None = None
@@ -46,6 +47,7 @@ def survey(path: Path) -> Timing:
             for packet in container.demux():
                 if not packet.size:
                     continue
+                cut_off = is_mp4 and packet.is_corrupt  # the file ends inside it, which shows in fragmented files too
                 if packet.pts is not None:
                     file_end = max(file_end, (packet.pts + (packet.duration or 0)) * packet.time_base)
                 if packet.stream_index != stream.index:
@@ -66,9 +68,14 @@ def survey(path: Path) -> Timing:
             timing = Timing(rate, 1 / rate, start, start + frames / rate, frames)
         else:
             timing = _timing(np.sort(stamps), last_length, tick, rate, stream.average_rate)
-        if packets < promised or _ends_early(container, stream, packets, timing, file_end):
+        if cut_off or packets < promised or _ends_early(container, stream, packets, timing, file_end):
             raise ValueError(f"{path} is truncated: it ends after {frames} frames, earlier than its header says")
         return timing
+
+
+def ends_inside_a_packet(container: InputContainer) -> bool:
+    """MPEG-TS states no length, but its packets have one of three sizes."""
+    return container.format.name == "mpegts" and all(container.size % size for size in (188, 192, 204))
 
 
 def _timing(stamps: np.ndarray, last_length: int, tick: Fraction, rate: Fraction, average: Fraction | None) -> Timing:
@@ -95,7 +102,7 @@ def _ends_early(
     slack = Fraction(3, 2) / timing.rate
     if container.format.name == "avi":
         return packets < stream.frames and timing.end + slack < stream.frames * (stream.time_base or 0)
-    if "matroska" not in container.format.name:
+    if container.format.name not in ("matroska,webm", "flv"):
         return False
     if stated := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
         return timing.end + slack < int(stated[1]) * 3600 + int(stated[2]) * 60 + Fraction(stated[3])

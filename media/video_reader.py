@@ -19,7 +19,7 @@ from .colour import planes_to_rgb
 from .limits import check_size
 from .notices import Notices
 from .planes import Planes, StoredFrame, colour_of, mastering_display
-from .survey import main_video, open_input, survey
+from .survey import ends_inside_a_packet, main_video, open_input, survey
 
 _REORDER_WINDOW = 8  # frames
 
@@ -34,6 +34,8 @@ class VideoReader:
             stream = main_video(container, self.path)
             check_size(self.path, stream.codec_context.width, stream.codec_context.height)
             aspect = stream.sample_aspect_ratio or Fraction(1)
+            if ends_inside_a_packet(container):
+                self.notices.add(f"{self.path} ends inside a packet, so it may be truncated")
         self.timing = survey(self.path)
         with closing(self._decode()) as frames:
             first = next(frames, None)

@@ -177,6 +177,10 @@ def _trained(name: str | None, file: str | os.PathLike[str] | None) -> tuple[str
         raise ValueError(f"{subject} is no frame interpolator; those are {', '.join(INTERPOLATORS)}")
     try:
         return chosen, create_model(chosen, pretrained=checkpoint is None, checkpoint=checkpoint)
+    except RuntimeError as error:
+        if checkpoint is not None:
+            raise
+        raise RuntimeError(f"{error}, or --model {chosen} --checkpoint FILE") from error
     except ValueError as error:
         if checkpoint is None or name or described:
             raise

@@ -10,13 +10,19 @@ LAYOUTS = ("contiguous", "channels_last")
 
 
 class Target(NamedTuple):
-    """At most `milliseconds`, or else at most `times_torch` times what the `torch` backend takes in the same cell."""
+    """At most `milliseconds`, or else at most `times_torch` times what the `torch` backend takes in the same cell.
+
+    With `peak_bytes`, only memory counts.
+    """
 
     milliseconds: float | None = None
     times_torch: float | None = None
     no_more_memory: bool = False
+    peak_bytes: int | None = None
 
     def __str__(self) -> str:
+        if self.peak_bytes is not None:
+            return f"{self.peak_bytes / 1e9:.3g} GB"
         if self.times_torch is None:
             return f"{self.milliseconds:.3g} ms"
         return f"{1 / self.times_torch:.3g}x"
@@ -61,6 +67,8 @@ class Cell:
             return None
         if own.failure or own.total is None:
             return False
+        if target.peak_bytes is not None:
+            return own.peak_bytes is not None and own.peak_bytes <= target.peak_bytes
         if target.milliseconds is not None:
             return own.total <= target.milliseconds
         speedup = self.speedup(backend)

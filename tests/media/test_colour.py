@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import torch
 from media.video_fixtures import blend, decode, flat, make_video, pan, planes_of, rgb_of, scene
+from widekernel.media.colour import planes_to_rgb, rgb_to_planes
 from widekernel.media.interpolation import interpolate_video
+from widekernel.media.planes import Planes
 from widekernel.media.video_reader import VideoReader
 
 MASTERING = "G(13250,34500)B(7500,3000)R(34000,16000)WP(15635,16450)L(10000000,50)"
@@ -51,13 +53,33 @@ def test_a_still_picture_comes_back_exactly_with_its_tags(tmp_path, matrix, leve
 
 
 @pytest.mark.parametrize("levels", [1, 2])
-def test_colours_outside_the_rgb_cube_do_not_flicker(tmp_path, levels):
-    source = make_video(tmp_path / "in.mp4", [flat((250, 30, 240))] * 3, colorspace=1, color_range=levels)
+def test_colours_outside_the_rgb_cube_are_kept_and_do_not_flicker(tmp_path, levels):
+    source = make_video(
+        tmp_path / "in.mp4",
+        [flat((luma, 30, 240)) for luma in (246, 248, 250)],
+        options={"crf": "0"},
+        colorspace=1,
+        color_range=levels,
+    )
     interpolate_video(source, tmp_path / "out.mp4", blend, crf=0)
-    first, *others = decode(tmp_path / "out.mp4")
-    assert tags(first)[:2] == (1, levels)
-    assert len(others) == 5
-    assert all(np.array_equal(a, b) for f in others for a, b in zip(planes_of(f), planes_of(first), strict=True))
+    frames = decode(tmp_path / "out.mp4")
+    assert tags(frames[0])[:2] == (1, levels)
+    values = [[plane.mean() for plane in planes_of(frame)] for frame in frames]
+    assert values == [[luma, 30, 240] for luma in (246, 247, 248, 249, 250, 250)]
+
+
+@pytest.mark.parametrize("layout", ["yuv420p", "yuv422p10le", "yuv444p16le", "rgb24", "rgb48le"])
+def test_any_planes_come_back_exactly_from_the_device(device, layout):
+    frame = av.VideoFrame(65, 49, layout)
+    deep, bits = layout.endswith("le"), frame.format.components[0].bits
+    for plane in frame.planes:
+        values = np.frombuffer(plane, np.uint16 if deep else np.uint8)
+        values[:] = np.random.default_rng(0).integers(0, 2**bits, len(values))
+    planes = Planes.of(frame)
+    pixels = planes_to_rgb(planes, device)
+    assert pixels.device.type == device
+    torch.testing.assert_close(pixels.cpu(), planes_to_rgb(planes))
+    assert rgb_to_planes(pixels, planes.colour).equals(planes)
 
 
 @pytest.fixture

@@ -45,3 +45,25 @@ def test_another_scene_with_the_same_colours_is_a_cut(seed):
     first = tensor(scene(seed, 320, 180))
     assert cut(first, tensor(scene(seed + 10, 320, 180)))
     assert cut(first, torch.zeros_like(first))
+
+
+def cuts_in(tmp_path, frames):
+    source = make_video(tmp_path / "in.mkv", frames, codec="ffv1")
+    return interpolate_video(source, tmp_path / "out.mp4", blend, overwrite=True).cuts
+
+
+def test_a_cut_in_the_dark_is_found(tmp_path):
+    frames = [frame // 12 for frame in pan(4, seed=1) + pan(4, seed=2)]
+    assert not cut(tensor(frames[3]), tensor(frames[4]))
+    assert cuts_in(tmp_path, frames) == 1
+
+
+def test_a_jump_within_one_setting_is_a_cut_unless_it_keeps_happening(tmp_path):
+    def with_figures(seeds):
+        frames = pan(len(seeds), 1, 160, 90)
+        for frame, seed in zip(frames, seeds, strict=True):
+            frame[15:75, 50:110] = scene(seed, 60, 60)
+        return frames
+
+    assert cuts_in(tmp_path, with_figures([1, 1, 1, 1, 2, 2, 2, 2])) == 1
+    assert cuts_in(tmp_path, with_figures(range(1, 9))) == 0

@@ -53,7 +53,15 @@ def test_missing_empty_and_foreign_files_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "muxer"), [("mp4", None), ("mp4", {"movflags": "faststart"}), ("mkv", None), ("avi", None)]
+    ("suffix", "muxer"),
+    [
+        ("mp4", None),
+        ("mp4", {"movflags": "faststart"}),
+        ("mp4", {"movflags": "frag_keyframe"}),
+        ("mkv", None),
+        ("avi", None),
+        ("flv", None),
+    ],
 )
 def test_a_truncated_file_is_refused(tmp_path, suffix, muxer):
     source = make_video(tmp_path / f"in.{suffix}", pan(30), muxer=muxer, gop_size=1)
@@ -61,12 +69,19 @@ def test_a_truncated_file_is_refused(tmp_path, suffix, muxer):
     refused(source, rf"in\.{suffix} .*truncated")
 
 
+def test_a_transport_stream_that_is_cut_off_gets_a_notice(tmp_path):
+    source = make_video(tmp_path / "in.ts", pan(12))
+    assert not interpolate_video(source, tmp_path / "whole.mp4", blend).notices
+    source.write_bytes(source.read_bytes()[: 188 * 20 + 7])
+    assert "may be truncated" in interpolate_video(source, tmp_path / "out.mp4", blend).notices[0]
+
+
 def test_a_file_that_states_no_length_is_read_whole(tmp_path):
     source = make_video(tmp_path / "in.mkv", pan(10), muxer={"live": "1"})
     assert interpolate_video(source, tmp_path / "out.mp4", blend).frames_written == 20
 
 
-@pytest.mark.parametrize("lost", [0, 5, 11])
+@pytest.mark.parametrize("lost", [0, 5, 10, 11])
 def test_a_damaged_packet_is_reported_and_shortens_nothing(tmp_path, lost):
     source = make_video(tmp_path / "in.mp4", pan(12), rate=25, gop_size=1)
     with av.open(str(source)) as container:
@@ -76,6 +91,7 @@ def test_a_damaged_packet_is_reported_and_shortens_nothing(tmp_path, lost):
         file.write(b"\xff" * size)
     summary = interpolate_video(source, tmp_path / "out.mp4", blend)
     assert times_of(tmp_path / "out.mp4") == [Fraction(index, 50) for index in range(24)]
+    assert summary.frames_read == 11
     assert any("1 damaged packet" in notice for notice in summary.notices)
 
 

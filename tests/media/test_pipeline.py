@@ -138,8 +138,8 @@ for source in sys.argv[1:]:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_flat_in_length(tmp_path):
-    still = flat((100, 120, 140), width=64, height=64)
-    sources = [make_video(tmp_path / f"{count}.mp4", [still] * count) for count in (125, 2500)]
+    frames = [flat((100 + index % 7, 120, 140), width=64, height=64) for index in range(2500)]
+    sources = [make_video(tmp_path / f"{count}.mp4", frames[:count]) for count in (125, 2500)]
     run = subprocess.run([sys.executable, "-c", PEAKS, *sources], check=True, capture_output=True, text=True)
     few, short_peak, many, long_peak = map(int, run.stdout.split())
     assert (few, many) == (500, 10_000)

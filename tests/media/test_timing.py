@@ -47,6 +47,7 @@ def test_uneven_frames_keep_their_times(tmp_path, suffix, start):
         ({"factor": 2.5}, 60, 20, 2.5),
         ({"fps": 60}, 60, 20, 2.5),
         ({"fps": "60000/1001"}, Fraction(60000, 1001), 20, 2500 / 1001),
+        ({"fps": 59.94}, Fraction(60000, 1001), 20, 2500 / 1001),
         ({"fps": 12}, 12, 4, 0.5),
         ({"slow": 4}, 24, 32, 4),
     ],
