@@ -18,10 +18,12 @@ _FEATURES = 48
 
 
 class Residual(nn.Module):
+    """It has no biases, each of which would cost a GPU about as much as its convolution."""
+
     def __init__(self, width: int, dilation: int = 1) -> None:
         super().__init__()
-        self.first = nn.Conv2d(width, width, 3, padding=dilation, dilation=dilation)
-        self.second = nn.Conv2d(width, width, 3, padding=1)
+        self.first = nn.Conv2d(width, width, 3, padding=dilation, dilation=dilation, bias=False)
+        self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.second(F.leaky_relu(self.first(x), 0.1, inplace=True))
@@ -33,11 +35,12 @@ def zeroed(layer: nn.Conv2d) -> nn.Conv2d:
     return layer
 
 
-def for_convolution(x: Tensor) -> Tensor:
-    """Casts and changes the layout in one pass."""
+def for_layer(x: Tensor, layer: nn.Conv2d, fold: int = 1) -> Tensor:
+    """In the layer's dtype and layout, with each `fold` x `fold` pixels stacked as channels: all in one copy."""
     kind = x.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    return x.to(dtype, memory_format=torch.channels_last)
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else layer.weight.dtype
+    cells = x.unflatten(3, (-1, fold)).unflatten(2, (-1, fold)).permute(0, 2, 4, 1, 3, 5)
+    return cells.to(dtype, memory_format=torch.contiguous_format, copy=True).flatten(3).permute(0, 3, 1, 2)
 
 
 def enlarge(motion: Tensor, factor: int) -> Tensor:
@@ -94,9 +97,9 @@ class MotionEstimator(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.encoder = nn.Sequential(
-            nn.Conv2d(3, 32, 4, stride=2, padding=1),
+            nn.Conv2d(3 * CELL**2, 64, 3, padding=1),
             nn.LeakyReLU(0.1, inplace=True),
-            nn.Conv2d(32, _FEATURES, 4, stride=2, padding=1),
+            nn.Conv2d(64, _FEATURES, 3, padding=1, bias=False),
             Residual(_FEATURES),
         )
         self.refiner = nn.Sequential(
@@ -104,7 +107,7 @@ class MotionEstimator(nn.Module):
             nn.LeakyReLU(0.1, inplace=True),
             *(Residual(width, dilation) for dilation in (1, 2, 4, 1)),
         )
-        self.correction = zeroed(nn.Conv2d(width, 2, 3, padding=1))
+        self.correction = zeroed(nn.Conv2d(width, 2, 3, padding=1, bias=False))
 
     def forward(self, pairs: Tensor, time: Tensor) -> list[Tensor]:
         """The motion at the scale of `pairs` and at all coarser ones, finest first, each in its own cells."""
@@ -113,7 +116,7 @@ class MotionEstimator(nn.Module):
 
     def refine(self, pairs: Tensor, time: Tensor, coarser: Tensor | None) -> tuple[Tensor, Tensor]:
         """Corrects the next coarser scale's motion. Also gives the features that the correction came from."""
-        features = self.encoder(for_convolution(pairs.sub(0.5).mul_(4)))
+        features = self.encoder(for_layer(pairs.sub(0.5), self.correction, CELL).mul_(4))
         height, width = features.shape[2:]
         if coarser is None:
             motion = pairs.new_zeros(len(time), 2, height, width)
@@ -122,7 +125,7 @@ class MotionEstimator(nn.Module):
 
         planar = features.to(pairs.dtype, memory_format=torch.contiguous_format)
         warped, outside = warp(planar, offsets_to_frames(motion, time))
-        first, second = for_convolution(F.normalize(warped, eps=1e-3)).unflatten(0, (-1, 2)).unbind(1)
+        first, second = for_layer(F.normalize(warped, eps=1e-3), self.correction).unflatten(0, (-1, 2)).unbind(1)
         # Only bounded or relative forms of the motion, so that larger ones than any in training look familiar.
         hints = (
             motion.tanh(),
@@ -130,7 +133,6 @@ class MotionEstimator(nn.Module):
             outside.view(-1, 2, height, width),
             (time - 0.5).expand(-1, 1, height, width),
         )
-        evidence = for_convolution(torch.cat((warped.reshape(-1, 2 * _FEATURES, height, width), *hints), 1))
-        similarity = for_convolution(correlate(first * 4, second))
-        hidden = self.refiner(torch.cat((similarity, evidence), 1))
+        evidence = (correlate(first * 4, second), warped.reshape(-1, 2 * _FEATURES, height, width), torch.cat(hints, 1))
+        hidden = self.refiner(torch.cat([for_layer(part, self.correction) for part in evidence], 1))
         return motion + self.correction(hidden), hidden

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..ops import sepconv
 from .frames import check_frames, pad_to_multiple
-from .motion import CELL, MotionEstimator, Residual, enlarge, for_convolution, halve, offsets_to_frames, warp, zeroed
+from .motion import CELL, MotionEstimator, Residual, enlarge, for_layer, halve, offsets_to_frames, warp, zeroed
 
 _TAPS = 7
 _MOTION_WIDTH, _PICTURE_WIDTH = 96, 48
@@ -24,6 +24,8 @@ class Estimate(NamedTuple):
 
 
 class SepConvLite(nn.Module):
+    """Whatever the dtype of the weights, frames are moved and filtered in float32 or better."""
+
     any_time = True
     tile_multiple = 2 * CELL
     reach = 128  # pixels, beyond the motion itself, that the finest scale and the filters can see
@@ -32,14 +34,14 @@ class SepConvLite(nn.Module):
         super().__init__()
         self.motion = MotionEstimator(_MOTION_WIDTH)
         # All of these work at half the frame's size.
-        self.context = nn.ConvTranspose2d(_MOTION_WIDTH, _PICTURE_WIDTH, 2, stride=2)
+        self.context = nn.ConvTranspose2d(_MOTION_WIDTH, _PICTURE_WIDTH, 2, stride=2, bias=False)
         self.rough_view = nn.Conv2d(8, _PICTURE_WIDTH, 4, stride=2, padding=1)
         self.aligner = Residual(_PICTURE_WIDTH)
-        self.offsets = zeroed(nn.Conv2d(_PICTURE_WIDTH, 4, 3, padding=1))
+        self.offsets = zeroed(nn.Conv2d(_PICTURE_WIDTH, 4, 3, padding=1, bias=False))
         self.aligned_view = nn.Conv2d(8, _PICTURE_WIDTH, 4, stride=2, padding=1)
         self.composer = nn.Sequential(Residual(_PICTURE_WIDTH, dilation=2), Residual(_PICTURE_WIDTH))
         # For each of 2x2 pixels and both frames: a vertical filter, a horizontal one, and a vote in the blend.
-        self.filters = zeroed(nn.Conv2d(_PICTURE_WIDTH, 4 * 2 * (2 * _TAPS + 1), 1))
+        self.filters = zeroed(nn.Conv2d(_PICTURE_WIDTH, 4 * 2 * (2 * _TAPS + 1), 1, bias=False))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(
@@ -65,12 +67,13 @@ class SepConvLite(nn.Module):
         fine, hidden = self.motion.refine(pairs, times, coarse[0])
 
         offsets = offsets_to_frames(enlarge(fine * 2, 2), times)
-        hidden = self.context(hidden) + self.rough_view(_align(pairs, offsets, times, "bilinear")[1])
+        _, view = _align(pairs, offsets, times, "bilinear")
+        hidden = self.context(hidden) + self.rough_view(for_layer(view, self.rough_view))
         hidden = self.aligner(F.leaky_relu(hidden, 0.1))
         offsets = offsets + self.offsets(hidden).reshape(offsets.shape)
 
         aligned, view = _align(pairs, offsets, times, "bicubic")
-        hidden = self.composer(hidden + F.leaky_relu(self.aligned_view(view), 0.1))
+        hidden = self.composer(hidden + F.leaky_relu(self.aligned_view(for_layer(view, self.aligned_view)), 0.1))
         frame = _filter_and_blend(aligned, self.filters(hidden), times)
         height, width = first.shape[2:]
         return Estimate(frame[:, :, :height, :width].to(first.dtype), [offsets[1::2] - offsets[::2], fine, *coarse])
@@ -96,17 +99,14 @@ def _align(pairs: Tensor, offsets: Tensor, time: Tensor, mode: str) -> tuple[Ten
     first, second = aligned.unflatten(0, (-1, 2)).unbind(1)
     lost = outside.to(pairs.dtype)
     view = (first + second - 1, (second - first) * 8, lost[1::2] - lost[::2], (time - 0.5).expand_as(lost[::2]))
-    return aligned, for_convolution(torch.cat(view, 1))
+    return aligned, torch.cat(view, 1)
 
 
 def _filter_and_blend(aligned: Tensor, predicted: Tensor, time: Tensor) -> Tensor:
-    batch, _, height, width = predicted.shape
     # A pixel shuffle, a cast and a change of layout in one copy.
     shuffled = predicted.unflatten(1, (2, -1, 2, 2)).permute(0, 1, 2, 5, 3, 6, 4)
     taps, votes = (
-        part.to(aligned.dtype, memory_format=torch.contiguous_format, copy=True).view(
-            2 * batch, -1, 2 * height, 2 * width
-        )
+        part.to(aligned.dtype, memory_format=torch.contiguous_format, copy=True).flatten(5).flatten(3, 4).flatten(0, 1)
         for part in shuffled.split(2 * _TAPS, 2)
     )
     with torch.autocast(aligned.device.type, enabled=False):  # half precision would band a 10-bit picture

@@ -10,7 +10,7 @@ data:
   samples_per_epoch: 12000
   num_workers: 10
 trainer:
-  max_epochs: 20
+  max_epochs: 15
   check_val_every_n_epoch: 100  # so the last weights are kept
   log_every_n_steps: 100
   enable_progress_bar: false
