@@ -1,9 +1,11 @@
 """The classification task: cross-entropy to train, top-1 accuracy to score."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
+from PIL.Image import Image
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
@@ -12,6 +14,7 @@ from .augmentation import BatchAugmentation
 from .class_report import report_classes
 from .config import EvalConfig, TrainConfig
 from .data.config import DataConfig
+from .data.labelled import LabelledImages
 from .data.module import PreprocessedImages, read_splits
 from .data.preprocessing import Preprocess, resolve_preprocessing
 from .loaders import Batch
@@ -45,15 +48,15 @@ class Classification(Task):
     @classmethod
     def set_up_scoring(cls, config: EvalConfig, checkpoint: Checkpoint | None) -> Setup:
         model, arguments = build_model(config.model, checkpoint)
-        if checkpoint and checkpoint.description:
-            names = checkpoint.description.class_names
-        else:
-            names = _name_outputs(model, read_splits(config.data, for_training=False).class_names, config)
-        splits = read_splits(config.data, names, for_training=False)
-        if splits.class_names != names:
-            raise ValueError(f"the model has the classes {names}, but data={config.data.name} has {splits.class_names}")
+        saved = checkpoint.description.class_names if checkpoint and checkpoint.description else None
+        splits = read_splits(config.data, saved, for_training=False)
+        if saved and splits.class_names != saved:
+            raise ValueError(f"the model has the classes {saved}, but data={config.data.name} has {splits.class_names}")
+        names = saved or _name_outputs(model, splits.class_names, config)
         description = cls._describe(config, model, arguments, names)
-        validation = PreprocessedImages(splits.validation, Preprocess(description.preprocessing))
+        outputs = {name: output for output, name in enumerate(names)}
+        images = _Renumbered(splits.validation, [outputs[name] for name in splits.class_names])
+        validation = PreprocessedImages(images, Preprocess(description.preprocessing))
         return Setup(model, description, validation, unreadable=splits.unreadable)
 
     @classmethod
@@ -106,8 +109,23 @@ class Classification(Task):
         except AssertionError as error:  # how timm's models of one fixed size refuse another
             raise ValueError(
                 f"{self.description.model_name} refuses images of data.image_size={images.shape[-1]} "
-                f"(null takes the model's own size): {error}"
+                f"(null takes the model's own size, and +model.arguments.img_size=N changes that): {error}"
             ) from error
+
+
+@dataclass(frozen=True)
+class _Renumbered:
+    """Images under the model's class numbers in place of the data's."""
+
+    images: LabelledImages
+    outputs: list[int]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Image, int]:
+        image, label = self.images[index]
+        return image, self.outputs[label]
 
 
 def _name_outputs(model: Any, found: list[str], config: EvalConfig) -> list[str]:
