@@ -55,7 +55,7 @@ def choose(result: str, problem: Problem, card: Card) -> Launch:
     if suits_fast and problem.dtype.itemsize == 2 and min(problem.taps) > _SHORT:
         fast += [banded(result, problem, card, warps) for warps in (8, 4)]
     if suits_fast and problem.dtype != torch.float64:
-        fast.append(tiled(result, problem, _tiling(problem)))
+        fast += [tiled(result, problem, tiling) for tiling in _tilings(result, problem)]
     return next((launch for launch in fast if launch.shared_bytes <= card.shared_bytes), direct(result, problem))
 
 
@@ -104,12 +104,18 @@ def _strip_height(height: int, strips: int, resident: int) -> int:
     return min(heights, key=lambda rows: ceil_div(strips * ceil_div(height, rows), resident) * (rows + 6))
 
 
-def _tiling(problem: Problem) -> Tiling:
+def _tilings(result: str, problem: Problem) -> list[Tiling]:
+    """The fastest on an H100 first, then one that needs less shared memory."""
     down, across = problem.taps
     ahead = down + 3 if down <= _SHORT else 2
     if across <= 16:
-        return Tiling(rows=4, split=1, vector=1, warps=4, blocks=4, ahead=ahead)
-    return Tiling(rows=4, split=2 if across <= 32 else 4, vector=1, warps=8, blocks=2, ahead=ahead)
+        return [Tiling(rows=4, split=1, vector=1, warps=4, blocks=4, ahead=ahead)]
+    lean = Tiling(rows=4, split=2 if across <= 32 else 4, vector=1, warps=8, blocks=2, ahead=ahead)
+    if not 32 < across <= 51:  # beyond that, half a filter for each pixel overflows the registers
+        return [lean]
+    if result == "output":
+        return [Tiling(rows=4, split=2, vector=2, warps=12, blocks=1, ahead=ahead), lean]
+    return [Tiling(rows=3, split=2, vector=2, warps=8, blocks=2, ahead=ahead), lean]
 
 
 def tiled(result: str, problem: Problem, tiling: Tiling) -> Launch:

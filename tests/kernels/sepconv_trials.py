@@ -56,13 +56,14 @@ BANDED = [
     Trial("ring wraps", (2, 2, 39, 70, 15, 10), bfloat16, "channel slice"),
     Trial("narrow strips", (1, 4, 3, 36, 56, 57), bfloat16, card=CARDS[86]),
     Trial("odd width", (2, 5, 20, 13, 16, 25), bfloat16, card=CARDS[86]),
-    Trial("strided", (2, 1, 5, 16, 11, 12), float16, "sliced"),
+    Trial("taps innermost", (2, 1, 5, 70, 11, 12), float16, "channels last"),
 ]
 TILED = [
     Trial("short", (2, 3, 21, 37, 7, 7), float32, "channel slice"),
     Trial("fewer taps than rows", (2, 2, 6, 35, 2, 1), bfloat16, "permuted"),
     Trial("unequal", (1, 1, 18, 9, 12, 20), float32, "cropped"),
     Trial("51 taps", (1, 3, 10, 35, 51, 51), float32),
+    Trial("four lanes to a stack", (1, 2, 5, 9, 3, 54), float16),
     Trial("groups with a tail", (2, 7, 9, 34, 3, 11), float16, "channels last"),
 ]
 DIRECT = [

@@ -27,7 +27,7 @@ __device__ __forceinline__ Element* ring() { return zeros() + 8; }
 __device__ __forceinline__ Element* sheets() { return ring() + CHANNELS * RING_CHANNEL; }
 
 template <int VECTOR>
-__device__ __forceinline__ void copy_in(Element* target, const Element* source, bool inside = true) {
+__device__ __forceinline__ void copy_in(Element* target, const Element* source, bool inside) {
   if constexpr (VECTOR > 1) start_copy<2 * VECTOR>(target, source, inside);
   else *target = inside ? *source : Element{};
 }
@@ -60,10 +60,28 @@ struct Strip {
     }
   }
 
-  // Calls `move(place in a sheet, place in the filter)` for this thread's pieces of a step's filters.
+  // `for_each_piece` for channels-last filters, where neighbouring lanes should take neighbouring taps.
+  template <int TAPS, class Pointer, class Move>
+  __device__ __forceinline__ void for_each_tap(Element* sheet, Pointer filter, const Strides& strides, int step,
+                                               Move move) const {
+    const int first = threadIdx.x % 8;
+#pragma unroll
+    for (int turn = 0; turn < 4; turn++) {
+      const int place = threadIdx.x / 8 + turn * THREADS / 8;
+      const int y = tile.top + 2 * step + place / STRIP, x = tile.left + place % STRIP;
+      const Pointer pixel = filter + strides.at(tile.sample, 0, y, x);
+#pragma unroll
+      for (int tap = 0; tap < TAPS; tap += 8)
+        if (tap + 8 <= TAPS || first + tap < TAPS)
+          move(sheet + (first + tap) * SHEET_PITCH + place, pixel + first + tap, y < shape.height && x < shape.width);
+    }
+  }
+
+  // Calls `move(place in a sheet, place in the filter, inside)` for this thread's pieces of a step's filters.
   template <int TAPS, class Pointer, class Move>
   __device__ __forceinline__ void for_each_piece(Element* sheet, Pointer filter, const Strides& strides, int step,
                                                  Move move) const {
+    if (FILTER_VECTOR == 1 && strides.plane == 1) return for_each_tap<TAPS>(sheet, filter, strides, step, move);
     constexpr int PIECES = 2 * STRIP / FILTER_VECTOR, AT_ONCE = THREADS / PIECES;
     const int first = threadIdx.x / PIECES, place = threadIdx.x % PIECES * FILTER_VECTOR;
     const int y = tile.top + 2 * step + place / STRIP, x = tile.left + place % STRIP;
@@ -71,22 +89,23 @@ struct Strip {
     Pointer piece = filter + strides.at(tile.sample, first, y, x);
 #pragma unroll
     for (int tap = 0; tap < TAPS; tap += AT_ONCE, piece += AT_ONCE * strides.plane)
-      if (tap + AT_ONCE <= TAPS || first + tap < TAPS) move(sheet + (first + tap) * SHEET_PITCH + place, piece);
+      if (tap + AT_ONCE <= TAPS || first + tap < TAPS) move(sheet + (first + tap) * SHEET_PITCH + place, piece, true);
   }
 
-  // Pixels past the edges get nothing. Each pixel has its own column of every product, so they harm no other.
+  // Pixels past the edges may get nothing. Each pixel has its own column of every product, so they harm no other.
   template <int TAPS>
   __device__ __forceinline__ void fetch_filter(Element* sheet, const Element* filter, const Strides& strides,
                                                int step) const {
-    for_each_piece<TAPS>(sheet, filter, strides, step,
-                         [](Element* target, const Element* source) { copy_in<FILTER_VECTOR>(target, source); });
+    for_each_piece<TAPS>(sheet, filter, strides, step, [](Element* target, const Element* source, bool inside) {
+      copy_in<FILTER_VECTOR>(target, source, inside);
+    });
   }
 
   template <int TAPS>
   __device__ __forceinline__ void write_filter(Element* sheet, Element* filter, const Strides& strides,
                                                int step) const {
-    for_each_piece<TAPS>(sheet, filter, strides, step, [](const Element* source, Element* target) {
-      store(target, load<Bits<Element, FILTER_VECTOR>>(source));
+    for_each_piece<TAPS>(sheet, filter, strides, step, [](const Element* source, Element* target, bool inside) {
+      if (inside) store(target, load<Bits<Element, FILTER_VECTOR>>(source));
     });
   }
 
