@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -16,6 +16,7 @@ from .. import media
 from ..media import limits, request
 from ..media.formats import CODECS, CONTAINERS
 from ..media.images import is_picture
+from .arguments import Parser, positive_count
 
 if TYPE_CHECKING:
     from ..media.interpolation import Summary
@@ -35,16 +36,10 @@ Limits: {limits.MAX_SIDE} pixels a side and {limits.MAX_PIXELS:,} a frame, a fac
 _VIDEO_OPTIONS = ("factor", "fps", "slow", "source_fps", "codec", "crf")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}\n")  # without the screenful of usage
-
-
 def main(argv: list[str]) -> int:
-    try:
-        options = _parser().parse_intermixed_args(argv)
-    except SystemExit as stop:
-        return int(stop.code or 0)
+    options = _parser().read(argv)
+    if isinstance(options, int):
+        return options
     with _stopping_cleanly():
         report = _one_image(options) if is_picture(options.output) else _video(options)
     if not options.quiet:
@@ -132,25 +127,16 @@ def _stopping_cleanly() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _pixels(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
-    return int(text)
-
-
-def _parser() -> _Parser:
-    parser = _Parser(
-        prog="widekernel interpolate",
-        usage="%(prog)s INPUT [INPUT ...] -o OUTPUT [options]",
-        description="Raise a video's frame rate or slow it down, or make the image between two others.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def _parser() -> Parser:
+    description = "Raise a video's frame rate or slow it down, or make the image between two others."
+    parser = Parser("interpolate", description, EXAMPLES)
+    parser.usage = "%(prog)s INPUT [INPUT ...] -o OUTPUT [options]"
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="a video, a folder of frames, or images")
     add("-o", "--output", required=True, help=f"a video ({', '.join(CONTAINERS)}), an image, or a folder ending in /")
     add("--overwrite", action="store_true", help="replace an output file that exists")
     add("-q", "--quiet", action="store_true", help="show only notices and errors")
+    parser.add_device_arguments()
 
     add = parser.add_argument_group("timing").add_argument
     add("--factor", help="multiply the frame rate; default: 2")
@@ -163,9 +149,7 @@ def _parser() -> _Parser:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="sepconv_lite (the default), or for non-commercial use sepconv, sepconv.lf or sepconv_plus")
     add("--checkpoint", metavar="FILE", help="weights from a training run, or with --model the authors' file")
-    add("--device", help="cpu, cuda, cuda:N or mps; default: a CUDA GPU if there is one")
-    add("--backend", choices=("auto", "custom", "cudnn", "torch"), help="default: auto")
-    add("--tile", type=_pixels, metavar="PIXELS", help="work in tiles of this side; default: only if memory is short")
+    add("--tile", type=positive_count, metavar="PIXELS", help="the tiles' side; default: tiles if memory is short")
 
     add = parser.add_argument_group("encoding").add_argument
     defaults = ", ".join(f"{codec.default_crf} for {name}" for name, codec in CODECS.items() if codec.crf)

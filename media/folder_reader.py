@@ -36,7 +36,7 @@ class FolderReader:
             self.path = self.files[0]
         still = inspect_stills(self.files)
         if still.transparent:
-            self.notices.add(f"{self.path}: transparency is left out")
+            self.notices.add(f"{still.transparent}: transparency is left out")
         self.profile = still.profile
         self.picture = Picture(still.width, still.height, Colour(depth=still.depth))
         self.timing = Timing(rate, 1 / rate, Fraction(0), len(self.files) / rate, len(self.files))

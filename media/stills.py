@@ -40,7 +40,7 @@ class Still:
     width: int
     height: int
     depth: int
-    transparent: bool
+    transparent: Path | None  # the first file with transparency
     profile: bytes | None  # ICC, where it describes the RGB values that `read_still` gives
 
 
@@ -75,7 +75,7 @@ def _inspect(path: Path) -> Still:
                 if image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8):
                     width, height = height, width
         profile = image.info.get("icc_profile") if image.mode.startswith(("RGB", "P")) else None
-        return Still(width, height, 16 if deep else 8, image.has_transparency_data, profile)
+        return Still(width, height, 16 if deep else 8, path if image.has_transparency_data else None, profile)
 
 
 def read_still(path: Path) -> Planes:
@@ -119,6 +119,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _is_deep(image: Image.Image) -> bool:
-    if image.format == "PPM" and image.tile and image.tile[0].codec_name == "ppm":  # its maximum is not 255
+    tiles = getattr(image, "tile", ())
+    if any(tile[0] == "ppm" for tile in tiles):  # a PPM whose maximum is not 255
         return True
-    return image.mode.startswith("I") or any(re.search(";16[BLN]", str(tile)) for tile in getattr(image, "tile", ()))
+    return image.mode.startswith("I") or any(re.search(";16[BLN]", str(tile)) for tile in tiles)

@@ -75,7 +75,7 @@ def survey(path: Path) -> Timing:
 
 def ends_inside_a_packet(container: InputContainer) -> bool:
     """MPEG-TS states no length, but its packets have one of three sizes."""
-    return container.format.name == "mpegts" and all(container.size % size for size in (188, 192, 204))
+    return container.format.name == "mpegts" and all((container.size or 0) % size for size in (188, 192, 204))
 
 
 def _timing(stamps: np.ndarray, last_length: int, tick: Fraction, rate: Fraction, average: Fraction | None) -> Timing:

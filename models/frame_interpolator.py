@@ -13,9 +13,11 @@ from .. import ops
 from ..ops.backends import requested
 from . import memory, tiling
 from .checkpoint import read_checkpoint
+from .devices import usable_device
 from .factory import create_model
 from .frames import check_frames
 from .interpolators import INTERPOLATORS
+from .replay import Replay
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +60,15 @@ class FrameInterpolator:
             raise ValueError(f"backend must be one of {', '.join(ops.BACKENDS)}, not {backend!r}")
         if tile is not None and (not isinstance(tile, int) or tile < 1):
             raise ValueError(f"tile must be a positive number of pixels, not {tile!r}")
-        self.device = _usable(device)
+        self.device = usable_device(device)
         self.name, network = _trained(model, checkpoint)
         self.model: Any = network.to(self.device).eval().requires_grad_(False)
         self.backend, self.tile = backend, tile
         self.backends: set[str] = set()
         self.tile_used: int | None = None
         self._any_time = getattr(network, "any_time", False)
+        # Only our network is made for fp16 and for graphs. The authors' were published in fp32.
+        self.replay = Replay(self.model.half()) if self._any_time and self.device.type == "cuda" else None
         affordable = memory.free_bytes(self.device) * _MEMORY_SHARE / _BYTES_PER_PIXEL[get_arch_name(self.name)]
         self._pixels = min(int(affordable), _MAX_PIXELS)  # that the model may see at once
 
@@ -75,7 +79,7 @@ class FrameInterpolator:
     def frames(self, first: Tensor, second: Tensor, times: Iterable[float]) -> Iterator[Tensor]:
         """Yield the frame for each of `times`, from 0 to 1. In rising order, they share their halvings."""
         batched = not isinstance(first, Tensor) or first.dim() != 3
-        pair = (first, second) if batched or not isinstance(second, Tensor) else (first[None], second[None])
+        pair = [frame[None] if isinstance(frame, Tensor) and not batched else frame for frame in (first, second)]
         check_frames(*pair)
         start, end = (frames.detach().to(self.device, torch.float32) for frames in pair)
         made = {0.0: start, 1.0: end}
@@ -112,11 +116,9 @@ class FrameInterpolator:
         return made[low].lerp(made[high], (time - low) / (high - low))
 
     def _make(self, first: Tensor, second: Tensor, **arguments: float) -> Tensor:
-        # The authors' networks were published in fp32, and only ours is known to hold up in fp16.
-        half = self.device.type == "cuda" and self._any_time
         with (
             torch.no_grad(),
-            torch.autocast("cuda" if half else "cpu", torch.float16 if half else None, enabled=half),
+            torch.autocast(self.device.type, enabled=False),
             ops.use_backend(requested(self.backend)),
             ops.record_backends() as ran,
         ):
@@ -124,7 +126,7 @@ class FrameInterpolator:
                 self._within_memory(*pair, arguments) for pair in zip(first.split(1), second.split(1), strict=True)
             ]
         self.backends |= ran
-        return (torch.cat(samples) if len(samples) > 1 else samples[0]).float()
+        return torch.cat(samples) if len(samples) > 1 else samples[0]
 
     def _within_memory(self, first: Tensor, second: Tensor, arguments: dict[str, float]) -> Tensor:
         height, width = first.shape[2:]
@@ -133,7 +135,9 @@ class FrameInterpolator:
             try:
                 if tried <= self._pixels and (self.tile is None or self.tile >= max(height, width)):
                     self.tile_used = None
-                    return self.model(first, second, **arguments)
+                    return (self.replay or self.model)(first, second, **arguments)
+                if self.replay:
+                    self.replay.forget()
                 smallest = True  # if the whole frame's share of the work fails, no tile helps
                 tiles = tiling.prepare(self.model, first, second, **arguments)
                 side = self.tile_used = min(tiles.side_for(self._pixels), self.tile or max(height, width))
@@ -152,19 +156,6 @@ class FrameInterpolator:
             logger.warning("%s ran out of memory; trying smaller tiles", self.device)
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
-
-
-def _usable(device: torch.device | str | None) -> torch.device:
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        chosen = torch.device(device)
-    except RuntimeError:
-        raise ValueError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}") from None
-    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    if (chosen.index or 0) >= present.get(chosen.type, 0):
-        raise ValueError(f"there is no device {device} on this machine")
-    return chosen
 
 
 def _trained(name: str | None, file: str | os.PathLike[str] | None) -> tuple[str, torch.nn.Module]:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import models, ops
+from ...models.replay import EAGER_CALLS
 from . import timing
 from .agreement import relative_error
 from .cells import Cell, Measurement, Target
@@ -79,9 +80,10 @@ def _cell(kind: str, work: _Work, backends: Sequence[str]) -> Cell:
 def _measure_model(work: _Work, backend: str, measurement: Measurement) -> None:
     first, second = _footage(work, 2)
     interpolate = models.FrameInterpolator(work.model, device=work.device, backend=backend)
-    interpolate(first, second)
     if work.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(work.device)
+        torch.cuda.reset_peak_memory_stats(work.device)  # before the warm-up, since a graph allocates only then
+    for _ in range(EAGER_CALLS + 1 if interpolate.replay else 1):
+        interpolate(first, second)
     result = timing.wall_time(lambda: interpolate(first, second), work.device, work.budget_seconds)
     measurement.milliseconds["frame"], measurement.repeats["frame"] = result.milliseconds, result.repeats
     if work.device.type == "cuda":

@@ -60,9 +60,9 @@ def test_a_cut_in_the_dark_is_found(tmp_path):
 
 def test_a_jump_within_one_setting_is_a_cut_unless_it_keeps_happening(tmp_path):
     def with_figures(seeds):
-        frames = pan(len(seeds), 1, 160, 90)
+        frames = [scene(0, 160, 90) // 2 + index % 2 for index in range(len(seeds))]
         for frame, seed in zip(frames, seeds, strict=True):
-            frame[15:75, 50:110] = scene(seed, 60, 60)
+            frame[15:75, 50:110] = scene(seed, 60, 60) // 2
         return frames
 
     assert cuts_in(tmp_path, with_figures([1, 1, 1, 1, 2, 2, 2, 2])) == 1
