@@ -71,9 +71,11 @@ struct Strip {
       const int y = tile.top + 2 * step + place / STRIP, x = tile.left + place % STRIP;
       const Pointer pixel = filter + strides.at(tile.sample, 0, y, x);
 #pragma unroll
-      for (int tap = 0; tap < TAPS; tap += 8)
-        if (tap + 8 <= TAPS || first + tap < TAPS)
-          move(sheet + (first + tap) * SHEET_PITCH + place, pixel + first + tap, y < shape.height && x < shape.width);
+      for (int skipped = 0; skipped < TAPS; skipped += 8) {
+        // Spare lanes repeat the last tap: a branch would make the next loads wait for these.
+        const int tap = min(first + skipped, TAPS - 1);
+        move(sheet + tap * SHEET_PITCH + place, pixel + tap, y < shape.height && x < shape.width);
+      }
     }
   }
 
