@@ -132,6 +132,10 @@ class SeekingReader:
     def _packets_from(
         self, container: InputContainer, stream: av.VideoStream, mark: int, keyframe: int
     ) -> Iterator[av.Packet] | None:
+        if keyframe:
+            # The first packet may say how to decode the rest, as the version of an old x264 does for 4:4:4.
+            _decode_packet(next(container.demux(stream)))
+            stream.codec_context.flush_buffers()
         if mark:
             try:
                 container.seek(int(self._stamps[mark]), stream=stream)
