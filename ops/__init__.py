@@ -3,6 +3,7 @@
 from . import compat
 from .accelerate import accelerate
 from .backends import BACKENDS, record_backends, use_backend
+from .dcnv4.functional import dcnv4
 from .depthwise.functional import depthwise_conv2d, depthwise_conv3d
 from .depthwise.module import DepthwiseConv2d, DepthwiseConv3d
 from .runtime.errors import KernelError
@@ -15,6 +16,7 @@ __all__ = [
     "KernelError",
     "accelerate",
     "compat",
+    "dcnv4",
     "depthwise_conv2d",
     "depthwise_conv3d",
     "record_backends",

@@ -1,0 +1,65 @@
+"""Settles which backend runs a DCNv4 call, and runs its passes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends, layout
+from ..backends import Decision
+from ..runtime.errors import KernelError
+from . import cpu, definition
+from .geometry import Geometry
+
+# By device type. Each has `obstacle`, and `forward` and `backward` as the definition has.
+_KERNELS: dict[str, Any] = {"cpu": cpu}
+
+
+def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Decision:
+    """What runs when `backend` is asked for. No timing decides, so both passes of a call agree."""
+    if backend == "torch":
+        return Decision("torch", "it was asked for")
+    if backend == "cudnn":
+        return Decision("torch", "cuDNN has no such operator", forced=True)
+    kernels = _KERNELS.get(device.type)
+    obstacle = (
+        kernels.obstacle(geometry, dtype, device) if kernels else f"there are no kernels for {device.type} devices"
+    )
+    if obstacle and backend == "custom":
+        raise KernelError(f"backend 'custom' cannot run: {obstacle}")
+    return Decision("torch", obstacle, forced=True) if obstacle else Decision("custom", "our kernels can run")
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return layout.dense(tensor, torch.contiguous_format)
+
+
+class Sampling:
+    """The passes of one geometry. Backends get contiguous, aligned tensors that are not empty, and fill the results."""
+
+    def __init__(self, geometry: Geometry, dtype: torch.dtype, device: torch.device, backend: str) -> None:
+        decision = decide(backend, geometry, dtype, device)
+        if decision.forced:
+            backends.notify_once(f"dcnv4 runs on backend 'torch': {decision.reason}")
+        self.geometry = geometry
+        self.backend = decision.backend
+        self._passes = _KERNELS[device.type] if decision.backend == "custom" else definition
+        self._output_shape = geometry.output_shape
+
+    def forward(self, value: Tensor, offset_mask: Tensor) -> Tensor:
+        output = value.new_empty(self._output_shape)
+        if self.geometry.batch:
+            self._passes.forward(self.geometry, _dense(value), _dense(offset_mask), output)
+            backends.note_run(self.backend)
+        return output
+
+    def backward(
+        self, grad_output: Tensor, value: Tensor, offset_mask: Tensor, needs_value: bool, needs_offset_mask: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        grad_value = value.new_empty(value.shape) if needs_value else None
+        grad_offset_mask = value.new_empty(offset_mask.shape) if needs_offset_mask else None
+        if self.geometry.batch and (needs_value or needs_offset_mask):
+            operands = (_dense(grad_output), _dense(value), _dense(offset_mask))
+            self._passes.backward(self.geometry, *operands, grad_value, grad_offset_mask)
+            backends.note_run(self.backend)
+        return grad_value, grad_offset_mask
