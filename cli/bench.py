@@ -27,6 +27,7 @@ EXAMPLES = """examples:
   widekernel bench --shape 8,96,56,56 --kernel 51x5
   widekernel bench --models              RepLKNet-31B, training step and inference
   widekernel bench --models convnext_tiny --modes training --layouts channels_last
+  widekernel bench --models x3d_m replknet3d_31b --modes training --backends custom torch
   widekernel bench --interpolation       the frame interpolator alone, and the whole command
 
 Targets in ms are for an H100 or H200; the others are speed-ups over `torch`.
@@ -92,7 +93,7 @@ def _run(suite: _Suite, header: dict[str, Any], output: Path | None) -> list[Cel
 
 
 def _operator_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
-    _reject(options, ("modes", "batch_size", "image_size"), "needs --models")
+    _reject(options, ("modes", "batch_size", "image_size", "frames"), "needs --models")
     on_gpu = device.type == "cuda"
     chosen = rows.select_rows(options.rows)
     if options.shape:
@@ -156,18 +157,20 @@ def _network_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
     for name in names:
         if not timm.is_model(name):
             raise ValueError(f"unknown model {name!r}")
+    if not any(map(networks.default_frames, names)):
+        _reject(options, ("frames",), "needs a video model")
     budget = options.budget or WALL_CLOCK_BUDGET
 
     jobs: list[tuple[str, Callable[[], Cell]]] = []
-    for settings in itertools.product(
+    for name, mode, dtype, layout in itertools.product(
         names,
         options.modes or ("training", "inference"),
-        [options.batch_size or (64 if on_gpu else 8)],
-        [options.image_size or 224],
         options.dtypes or ["bf16" if on_gpu else "fp32"],
         options.layouts or ["contiguous"],
     ):
-        workload = networks.Workload(*settings)
+        batch_size = options.batch_size or networks.default_batch_size(name, on_gpu)
+        frames = (own_frames := networks.default_frames(name)) and (options.frames or own_frames)
+        workload = networks.Workload(name, mode, batch_size, options.image_size or 224, dtype, layout, frames)
         arguments = (workload, options.backends or _usual_backends(device), device, budget)
         jobs.append((f"{workload.model} {workload.mode}", functools.partial(networks.measure_network, *arguments)))
     method = {"work": networks.METHOD, "clock": timing.WALL_METHOD, "budget_seconds": budget}
@@ -175,7 +178,7 @@ def _network_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
 
 
 def _interpolation_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
-    others = ("shape", "kernel", "stride", "dtypes", "layouts", "modes", "batch_size", "image_size")
+    others = ("shape", "kernel", "stride", "dtypes", "layouts", "modes", "batch_size", "image_size", "frames")
     _reject(options, others, "does not go with --interpolation")
     if options.rows or options.models is not None:
         raise ValueError("rows and --models do not go with --interpolation")
@@ -269,8 +272,9 @@ def _parser() -> _Parser:
     add = parser.add_argument_group("whole models").add_argument
     add("--models", nargs="*", metavar="NAME", help="ours or timm's; default: replknet_31b, on a CPU replknet_nano")
     add("--modes", nargs="+", choices=("training", "inference"), help="default: both")
-    add("--batch-size", type=_count, help="default: 64, on a CPU 8")
+    add("--batch-size", type=_count, help="default: 64, on a CPU 8; of clips 4 to 16, on a CPU 2")
     add("--image-size", type=_count, help="default: 224")
+    add("--frames", type=_count, help="of a video model's clips; default: its own")
 
     add = parser.add_argument_group("frame interpolation").add_argument
     add("--interpolation", nargs="?", const="sepconv_lite", metavar="MODEL", help="default: sepconv_lite, on auto")

@@ -18,7 +18,7 @@ DESCRIPTION_KEY = "widekernel"
 # Raise it only when an older release would misread a new file. Every earlier version stays readable.
 FORMAT_VERSION = 1
 
-_WRAPPER_KEYS = ("state_dict_ema", "state_dict", "model")
+_WRAPPER_KEYS = ("state_dict_ema", "state_dict", "model", "model_state")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
@@ -73,8 +73,9 @@ class Checkpoint:
         return self.description is not None and get_arch_name(self.description.model_name) == get_arch_name(model_name)
 
     def arguments_for(self, model_name: str) -> dict[str, Any]:
-        """The constructor arguments that the file records for this architecture, if any."""
-        return self.require_description().model_arguments if self.describes(model_name) else {}
+        """The constructor arguments that the file records for this architecture, or for the one that it inflates."""
+        suits = self.describes(model_name) or self.describes(model_name.replace("replknet3d_", "replknet_"))
+        return self.require_description().model_arguments if suits else {}
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:

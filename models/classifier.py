@@ -220,7 +220,7 @@ def build_classifier(network: type[Network], variant: str, pretrained: bool, **k
         network,
         variant,
         pretrained,
-        pretrained_filter_fn=filter_pretrained,
+        pretrained_filter_fn=kwargs.pop("pretrained_filter_fn", filter_pretrained),
         feature_cfg={"feature_cls": "getter", "out_indices": tuple(range(len(kwargs["widths"])))},
         **kwargs,
     )

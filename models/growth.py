@@ -20,7 +20,8 @@ def check_kernel_size(size: Any) -> None:
 def grow_kernels(model: nn.Module, size: int) -> list[str]:
     """Grow the depthwise kernels of `model` to `size` in place, and return the names of the layers that changed.
 
-    A strip grows only in length. Larger kernels stay, as do 1x1 ones and the side branches of our own models.
+    A strip grows only in length, and a 3-D kernel not in time.
+    Larger kernels stay, as do 1x1 ones and the side branches of our own models.
     Do it before making an optimizer: the grown weights are new parameters.
     """
     check_kernel_size(size)
@@ -30,7 +31,7 @@ def grow_kernels(model: nn.Module, size: int) -> list[str]:
     }
     if not layers:
         raise ValueError(f"cannot grow kernels to {size}: {type(model).__name__} has no depthwise convolution to grow")
-    if (smallest := min(max(layer.kernel_size) for layer in layers.values())) > size:
+    if (smallest := min(max(layer.kernel_size[-2:]) for layer in layers.values())) > size:
         raise ValueError(f"cannot grow kernels to {size}: the smallest of {type(model).__name__} is already {smallest}")
     accelerate(model)
     return [name for name, layer in layers.items() if _grow(layer, size)]
@@ -46,23 +47,24 @@ def pad_kernel(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _can_grow(layer: nn.Module) -> bool:
     return (
-        isinstance(layer, nn.Conv2d)
+        isinstance(layer, (nn.Conv2d, nn.Conv3d))
         and is_plain_convolution(layer)
         and layer.groups == layer.in_channels > 1
-        and max(layer.kernel_size) > 1
+        and max(layer.kernel_size[-2:]) > 1
         and layer.padding_mode == "zeros"  # the others cannot pad by more than the map's size
     )
 
 
 def _grow(layer: Any, size: int) -> bool:
-    length = max(layer.kernel_size)
-    margins = [max(size - length, 0) // 2 if side == length else 0 for side in layer.kernel_size]
+    *frames, height, width = layer.kernel_size
+    length = max(height, width)
+    margins = [0] * len(frames) + [max(size - length, 0) // 2 if side == length else 0 for side in (height, width)]
     if not any(margins):
         return False
     layer.kernel_size = tuple(side + 2 * margin for side, margin in zip(layer.kernel_size, margins, strict=True))
     layer.weight = nn.Parameter(pad_kernel(layer.weight.detach(), layer.kernel_size), layer.weight.requires_grad)
     if layer.padding != "same" and not isinstance(layer, Conv2dSame):  # those two work it out from the kernel
-        padding = (0, 0) if layer.padding == "valid" else layer.padding
+        padding = [0] * len(margins) if layer.padding == "valid" else layer.padding
         layer.padding = tuple(
             old + margin * dilation for old, margin, dilation in zip(padding, margins, layer.dilation, strict=True)
         )

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch.nn.functional as F
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
@@ -39,9 +40,15 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, grow_kernels_to: int 
 
 def filter_pretrained(content: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
     """timm's `pretrained_filter_fn` for our models. It checks the keys, as timm does not for a new class count."""
+    fit_pretrained(content, model)
+    return unwrap(content)
+
+
+def fit_pretrained(content: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
+    """The weights in `content`, adapted to the model."""
     record: Any = model.pretrained_cfg
-    given = match_merged_form(unwrap(content), model)
-    if mismatch := _fit(given, model, [])[2]:
+    given, _, mismatch = _fit(match_merged_form(unwrap(content), model), model, [])
+    if mismatch:
         raise ValueError(f"the pretrained weights do not fit {record['architecture']}: {mismatch}")
     return given
 
@@ -55,9 +62,10 @@ def _fit(
     # Exporters often drop these counters, which no output depends on.
     given = {key: value for key, value in own.items() if is_counter(key)} | dict(state_dict)
     for key in (f"{name}.weight" for name in grown):
-        if key in given and given[key].ndim == 4:
+        if key in given and given[key].ndim >= 4:
             given[key] = pad_kernel(given[key], own[key].shape)
     changes = [
+        _inflate(given, own),
         *(_adapt_classifier(name, given, own) for name in layer_names(record.get("classifier"))),
         *(_adapt_input(name, given, own) for name in layer_names(record.get("first_conv"))),
     ]
@@ -78,6 +86,18 @@ def layer_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
+def _inflate(given: dict[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
+    """Puts each 2-D kernel in the middle frame of a 3-D one.
+
+    Spread over the frames, it would give less at a clip's ends, where the padding is zero.
+    """
+    flat = [key for key, weight in given.items() if key in own and (weight.ndim, own[key].ndim) == (4, 5)]
+    for key in flat:
+        margin = own[key].shape[2] // 2
+        given[key] = F.pad(given[key].unsqueeze(2), (0, 0, 0, 0, margin, margin))
+    return f"inflated {len(flat)} kernels from 2-D to 3-D" if flat else None
+
+
 def _adapt_classifier(name: str, given: dict[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
     theirs, ours = given.get(f"{name}.weight"), own.get(f"{name}.weight")
     their_classes, our_classes = (0 if weight is None else len(weight) for weight in (theirs, ours))
@@ -93,13 +113,15 @@ def _adapt_classifier(name: str, given: dict[str, Tensor], own: Mapping[str, Ten
 
 def _adapt_input(name: str, given: dict[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
     key = f"{name}.weight"
-    if key not in given or key not in own or not given[key].ndim == own[key].ndim == 4:
+    if key not in given or key not in own or not given[key].ndim == own[key].ndim >= 4:
         return None
     theirs, ours = given[key].shape[1], own[key].shape[1]
     if theirs == ours or theirs not in (1, 3):
         return None
     # Either way, a grey picture gives the same response as before.
-    given[key] = adapt_input_conv(ours, given[key]) if theirs == 3 else given[key].repeat(1, ours, 1, 1) / ours
+    flat = given[key].flatten(2, -2)  # timm takes 2-D kernels only
+    adapted = adapt_input_conv(ours, flat) if theirs == 3 else flat.repeat(1, ours, 1, 1) / ours
+    given[key] = adapted.unflatten(2, given[key].shape[2:-1])
     return f"adapted {name!r} from {theirs} input channels to {ours}"
 
 

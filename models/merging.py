@@ -115,5 +115,5 @@ class ConvBn(Mergeable):
             weight = self.conv.weight
             # Not a matrix product, which autocast or TF32 would round.
             self.conv.bias = nn.Parameter(self.conv.bias + (weight.flatten(1) * shift).sum(1), weight.requires_grad)
-            weight.mul_(scale[:, None, None])
+            weight.mul_(scale.reshape(-1, *[1] * (weight.ndim - 2)))
         return nn.Identity()

@@ -14,11 +14,12 @@ from timm.models import get_arch_name, get_pretrained_cfg
 from torch import Tensor, nn
 
 from .checkpoint import Checkpoint, Description, read_checkpoint
+from .clips import clip_preprocessing, takes_clips
 from .factory import create_model
 from .interpolators import INTERPOLATORS
 from .loading import layer_names
 
-_WEIGHT_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".tar", ".safetensors")
+_WEIGHT_SUFFIXES = (".ckpt", ".pth", ".pt", ".pyth", ".bin", ".tar", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def _arguments_for(name: str, checkpoint: Checkpoint | None, image_size: int | N
     arguments = {"img_size": image_size} if image_size and record.fixed_input_size else {}
     for layer in layer_names(record.first_conv) if checkpoint else ():
         weight = checkpoint.state_dict.get(f"{layer}.weight") if checkpoint else None
-        if weight is not None and weight.ndim == 4 and weight.shape[1] == 1:
+        if weight is not None and weight.ndim >= 4 and weight.shape[1] == 1:
             arguments["in_chans"] = 1
     return arguments
 
@@ -162,20 +163,25 @@ def _holds_classifier(checkpoint: Checkpoint, model: Any) -> bool:
 
 
 def _describe(name: str, arguments: dict[str, Any], model: Any) -> Description:
+    clips = takes_clips(name)
+    return Description(
+        task="video_classification" if clips else "classification",
+        model_name=name,
+        model_arguments=arguments | {"num_classes": model.num_classes},
+        class_names=_default_class_names(model),
+        preprocessing=(clip_preprocessing if clips else _picture_preprocessing)(model, arguments.get("in_chans")),
+        data={"name": "video_folder" if clips else "folder", "root": None, "batch_size": 8 if clips else 32},
+    )
+
+
+def _picture_preprocessing(model: nn.Module, in_chans: int | None) -> dict[str, Any]:
     config = resolve_model_data_config(model)
-    channels = arguments.get("in_chans", config["input_size"][0])
+    channels = in_chans or config["input_size"][0]
     preprocessing = {key: config[key] for key in ("interpolation", "crop_pct", "crop_mode")}
     preprocessing["input_size"] = [channels, *config["input_size"][1:]]
     for key in ("mean", "std"):
         preprocessing[key] = list(config[key]) if len(config[key]) == channels else [fmean(config[key])] * channels
-    return Description(
-        task="classification",
-        model_name=name,
-        model_arguments=arguments | {"num_classes": model.num_classes},
-        class_names=_default_class_names(model),
-        preprocessing=preprocessing,
-        data={"name": "folder", "root": None, "batch_size": 32},
-    )
+    return preprocessing
 
 
 def _default_class_names(model: Any) -> list[str]:

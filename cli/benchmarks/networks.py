@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from timm.models import get_arch_name
 from timm.utils import reparameterize_model
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from ... import models, ops
+from ...models.clips import CLIP_FORMATS, takes_clips
 from . import timing
 from .agreement import ERROR_BOUNDS, relative_error
 from .cells import DTYPES, Cell, Measurement, Target, in_layout
@@ -19,6 +21,14 @@ LOSS_BOUND = 0.02
 # A deep network magnifies rounding by an amount that only a run can tell, so plain PyTorch's error is the yardstick.
 LOGITS_FACTOR, LOGITS_FLOOR = 3, 1e-3
 CALIBRATION_IMAGES = 4
+
+_CLIP_BATCH_SIZES = {"replknet3d_31b": 4, "csn_r101": 8}
+# By model, batch size and frames, for bf16 at 224 pixels on a GPU.
+_TRAINING_TARGETS = {
+    ("replknet_31b", 64, None): Target(times_torch=1 / 3.5, no_more_memory=True),
+    ("x3d_m", 16, 16): Target(times_torch=1 / 1.5),
+    ("replknet3d_31b", 4, 16): Target(times_torch=1 / 5),
+}
 
 METHOD = (
     "Random weights and images. Training is forward and backward under autocast, without an optimizer. Inference is "
@@ -37,11 +47,23 @@ class Workload(NamedTuple):
     image_size: int
     dtype: str
     layout: str
+    frames: int | None = None  # of a clip, for video models
 
     def targets(self, device: str) -> dict[str, Target]:
-        if device != "cuda" or self[:5] != ("replknet_31b", "training", 64, 224, "bf16"):
+        target = _TRAINING_TARGETS.get((self.model, self.batch_size, self.frames))
+        if target is None or (device, self.mode, self.image_size, self.dtype) != ("cuda", "training", 224, "bf16"):
             return {}
-        return dict.fromkeys(("custom", "auto"), Target(times_torch=1 / 3.5, no_more_memory=True))
+        return dict.fromkeys(("custom", "auto"), target)
+
+
+def default_frames(model: str) -> int | None:
+    return CLIP_FORMATS[get_arch_name(model)].frames if takes_clips(model) else None
+
+
+def default_batch_size(model: str, on_gpu: bool) -> int:
+    if not on_gpu:
+        return 2 if takes_clips(model) else 8
+    return _CLIP_BATCH_SIZES.get(get_arch_name(model), 16) if takes_clips(model) else 64
 
 
 class _Outputs(NamedTuple):
@@ -57,12 +79,12 @@ class _Network:
         torch.manual_seed(0)
         with device:
             model = ops.accelerate(models.create_model(workload.model))
-        image_shape = (3, workload.image_size, workload.image_size)
+        image_shape = (3, *filter(None, [workload.frames]), workload.image_size, workload.image_size)
         if not self.training:
             model = _for_inference(model, torch.randn(CALIBRATION_IMAGES, *image_shape, device=device))
         self.model = model.to(device).train(self.training)
         if workload.layout == "channels_last":
-            self.model.to(memory_format=torch.channels_last)
+            self.model.to(memory_format=torch.channels_last_3d if workload.frames else torch.channels_last)
         self.parameters = list(self.model.parameters())
         self.images = in_layout(torch.randn(workload.batch_size, *image_shape, device=device), workload.layout)
         self.labels = torch.arange(workload.batch_size, device=device)
@@ -102,7 +124,9 @@ class _Network:
             with ops.use_backend("torch"):
                 errors.append(relative_error(output, layer.forward(*inputs)))
 
-        layers = [layer for layer in self.model.modules() if isinstance(layer, ops.DepthwiseConv2d)]
+        layers = [
+            layer for layer in self.model.modules() if isinstance(layer, ops.DepthwiseConv2d | ops.DepthwiseConv3d)
+        ]
         with ExitStack() as hooks, ops.use_backend(backend), torch.no_grad():
             for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(compare))
@@ -128,7 +152,7 @@ def measure_network(workload: Workload, backends: Sequence[str], device: torch.d
         for measurement in measurements.values():
             if not measurement.failure:
                 measurement.fail(error)
-    settings = {name: value for name, value in workload._asdict().items() if name != "model"}
+    settings = {name: value for name, value in workload._asdict().items() if name != "model" and value is not None}
     return Cell(workload.model, settings, measurements, workload.targets(device.type))
 
 

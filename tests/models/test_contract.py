@@ -8,8 +8,10 @@ from accuracy import relative_error
 from timm.models import group_parameters, model_entrypoint
 from torch import nn
 from widekernel import models, ops
+from widekernel.models.clips import takes_clips
 
-REGISTERED = [name for name in timm.list_models() if model_entrypoint(name).__module__.startswith("widekernel.")]
+OURS = [name for name in timm.list_models() if model_entrypoint(name).__module__.startswith("widekernel.")]
+REGISTERED = [name for name in OURS if not takes_clips(name)]  # the others are in test_video_models.py
 SMALLEST = ["replknet_nano", "slak_nano", "unireplknet_mini"]
 # The authors' counts with 1000 classes, and those of our own variants.
 PARAMETERS = {
