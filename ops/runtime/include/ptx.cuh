@@ -100,6 +100,19 @@ __device__ __forceinline__ f64 shuffle_xor(f64 value, int mask) { return __shfl_
 template <class T>
 __device__ __forceinline__ T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
 
-// Both return the old value.
+// These return the old value.
 __device__ __forceinline__ float atomic_add(float* target, float value) { return atomicAdd(target, value); }
 __device__ __forceinline__ u32 atomic_add(u32* target, u32 value) { return atomicAdd(target, value); }
+__device__ __forceinline__ f64 atomic_add(f64* target, f64 value) { return atomicAdd(target, value); }
+__device__ __forceinline__ u64 atomic_add(u64* target, u64 value) { return atomicAdd(target, value); }
+__device__ __forceinline__ u32 atomic_max(u32* target, u32 value) { return atomicMax(target, value); }
+
+// Adds to global memory, in one request from Hopper on. Each element is atomic by itself.
+__device__ __forceinline__ void atomic_add(float* target, const Vector<float, 4>& values) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0],{%1,%2,%3,%4};" ::"l"(target), "f"(values.at[0]), "f"(values.at[1]),
+               "f"(values.at[2]), "f"(values.at[3]));
+#else
+  for (int i = 0; i < 4; i++) atomicAdd(target + i, values.at[i]);
+#endif
+}

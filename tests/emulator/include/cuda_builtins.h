@@ -59,3 +59,19 @@ inline auto max(First a, Second b) -> decltype(a + b) { return a > b || b != b ?
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+
+inline float fabsf(float value) { return __builtin_fabsf(value); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
+
+// Conversions to integers saturate. That of a NaN differs between them on a card, so nothing may rely on it.
+inline int __double2int_rd(double value) {
+  const int truncated = min(max(value, -0x1p31), 0x1p31 - 1);
+  return truncated - (value < truncated && value > -0x1p31);
+}
+inline int __float2int_rd(float value) { return __double2int_rd(value); }
+inline long long __double2ll_rn(double value) {
+  const double shift = value < 0 ? -0x1p52 : 0x1p52;  // from here on, doubles are whole
+  return min(max(__builtin_fabs(value) < 0x1p52 ? value + shift - shift : value, -0x1p63), 0x1p63 - 1024);
+}
+inline int __float2int_rn(float value) { return __double2int_rd(__double2ll_rn(value)); }

@@ -80,3 +80,11 @@ inline T shuffle(T value, int lane) { return emulator::from_lane(value, lane); }
 
 inline float atomic_add(float* target, float value) { return emulator::fetch_add(target, value); }
 inline u32 atomic_add(u32* target, u32 value) { return emulator::fetch_add(target, value); }
+inline f64 atomic_add(f64* target, f64 value) { return emulator::fetch_add(target, value); }
+inline u64 atomic_add(u64* target, u64 value) { return emulator::fetch_add(target, value); }
+inline u32 atomic_max(u32* target, u32 value) { return emulator::fetch_add(target, max(*target, value) - *target); }
+
+inline void atomic_add(float* target, const Vector<float, 4>& values) {
+  emulator::check_global("vector atomic", target, sizeof values);
+  for (int i = 0; i < 4; i++) target[i] += values.at[i];
+}
