@@ -20,13 +20,12 @@ from widekernel.training.evaluate import evaluate
 from widekernel.training.overrides import compose
 from widekernel.training.train import train
 
+SOURCES = ("folder", "csv", "imagenet", "webdataset")
+
 
 @pytest.fixture(scope="module")
 def configs():
     return {name: compose("train", TrainConfig, {"data": name}).data for name in SOURCES}
-
-
-SOURCES = ("folder", "csv", "imagenet", "webdataset")
 
 
 @pytest.fixture
@@ -155,6 +154,12 @@ def test_label_lists_as_spreadsheets_save_them(read, tmp_path, text):
     assert (contents(splits), splits.unreadable) == ([(1, "cat"), (2, "big dog")], [])
 
 
+def test_labels_that_look_alike_get_a_warning(read, tmp_path, caplog):
+    write(tmp_path, {f"{i}.png": i for i in range(3)} | {"a.csv": b"0.png,cat\n1.png,cat\n2.png,Cat.\n"})
+    assert read("csv", tmp_path).class_names == ["cat", "Cat."]
+    assert "look alike are kept apart: Cat. and cat" in caplog.text
+
+
 def test_bad_rows_are_named_by_line(read, tmp_path):
     text = b"0.pdf,1\n1.png,1.0\ngone.png,2\n2.png,\n,2\n3.png,#N/A\n"
     splits = read("csv", write(tmp_path, {"1.png": 1, "2.png": 2, "3.png": 3, "a.csv": text}), for_training=False)
@@ -168,6 +173,7 @@ def test_bad_rows_are_named_by_line(read, tmp_path):
     [
         (b"", "names no pictures"),
         (b"1.png\n2.png\n", "has no labels"),
+        (b"id,file\n0,1.png\n1,2.png\n", "has no labels"),
         (b"1.png,caf\xe9\n", "line 1 is not UTF-8"),
         (b"file,kind,age\n1.png,cat,3\n", "data.label_column.*file, kind, age"),
         (b"1.png,cat\n2.png,dog, big\n", "line 2 has 3 cells"),

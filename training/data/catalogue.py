@@ -56,12 +56,12 @@ class PackedNames:
     """Strings in one buffer. Reading a list of them would copy its pages into every forked loader worker."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        encoded = [os.fsencode(name) for name in names]
+        encoded = [name.encode(errors="surrogatepass") for name in names]
         self._buffer = b"".join(encoded)
         self._starts = np.cumsum([0, *map(len, encoded)])
 
     def __getitem__(self, index: int) -> str:
-        return os.fsdecode(self._buffer[self._starts[index] : self._starts[index + 1]])
+        return self._buffer[self._starts[index] : self._starts[index + 1]].decode(errors="surrogatepass")
 
 
 class StoredImages:
@@ -92,7 +92,7 @@ class StoredImages:
 
 def class_name(text: str) -> str:
     """macOS spells accents in folder names with two characters, and a name need not be valid UTF-8."""
-    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="backslashreplace"))
+    return unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 def make_splits(catalogue: Catalogue, purpose: Purpose, class_names: Sequence[str] | None) -> Splits:
@@ -101,7 +101,8 @@ def make_splits(catalogue: Catalogue, purpose: Purpose, class_names: Sequence[st
     report_unreadable(problems)
     train, validation = catalogue.train, catalogue.validation
     if not train and (purpose == "train" or validation is None):
-        raise nothing_left(f"data.root {root} has no labelled images to {_USE[purpose]}", problems)
+        use = "train on" if purpose == "train" else "score"
+        raise nothing_left(f"data.root {root} has no labelled images to {use}", problems)
     labels = {entry.label for entries in (train, validation or ()) for entry in entries}
     names = sorted(labels, key=numeric_order) if class_names is None else list(class_names)
     if unknown := labels - set(names):
@@ -125,9 +126,6 @@ def make_splits(catalogue: Catalogue, purpose: Purpose, class_names: Sequence[st
     numbers = {name: number for number, name in enumerate(names)}
     trained = StoredImages(train if purpose == "train" else [], numbers)
     return Splits(trained, StoredImages(validation, numbers), names, problems)
-
-
-_USE = {"train": "train on", "validate": "score", "score": "score"}
 
 
 def _hold_out(entries: list[Entry], root: Path) -> tuple[list[Entry], list[Entry]]:
@@ -157,6 +155,6 @@ def _check_classes(train: list[Entry], validation: list[Entry], root: Path) -> N
         logger.warning("classes with validation images but none to train on: %s", untrained)
     spellings = defaultdict(list)
     for name in sorted(trained | scored):
-        spellings[name.casefold()].append(name)
+        spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)
     if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        logger.warning("classes that differ only in case are kept apart: %s", first_few(twins))
+        logger.warning("classes that look alike are kept apart: %s", first_few(twins))

@@ -24,6 +24,7 @@ _SAMPLED_ROWS = 200
 # Headings, in order of preference, without case and punctuation.
 _LABEL_HEADINGS = ("label", "labels", "labelname", "class", "classname", "category", "target")
 _SPLIT_HEADINGS = ("split", "set", "subset", "partition")
+_ROW_NUMBER_HEADINGS = ("", "id", "index", "imageid", "unnamed0")
 _NO_LABEL = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")  # a failed lookup is not a class
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:[.,]0+)?")
 
@@ -72,7 +73,7 @@ def parse_list(path: Path, label_column: str | None = None) -> list[Row]:
     path_column = counts.index(max(counts))
 
     def is_row(cells: list[str]) -> bool:  # of data, though its file is no picture
-        return path_column < len(cells) and bool(re.search(r"\w\.[A-Za-z]\w{1,3}$", cells[path_column]))
+        return path_column < len(cells) and bool(re.search(r"\w[/\\]\w|\w\.[A-Za-z]\w{1,3}$", cells[path_column]))
 
     while start and is_row(table[start - 1][1]):
         start -= 1
@@ -170,7 +171,7 @@ def _label_column(
             return int(chosen) - 1
         raise ValueError(f"{path} has no data.label_column {chosen!r}: {columns}")
     named = next(([i for i in others if headings[i] == name] for name in _LABEL_HEADINGS if name in headings), [])
-    candidates = named or [column for column in others if not header or headings[column]]
+    candidates = named or [column for column in others if not header or headings[column] not in _ROW_NUMBER_HEADINGS]
     if len(candidates) > 1:
         raise ValueError(f"{path}: say which column holds the labels with data.label_column=NAME_OR_NUMBER; {columns}")
     return candidates[0] if candidates else None
@@ -197,7 +198,7 @@ def _divide(path: Path, rows: list[Row]) -> tuple[list[Row], list[Row] | None]:
 def _entries(path: Path, rows: list[Row], images: str | None, catalogue: Catalogue) -> list[Entry]:
     folder = images or str(path.parent)
     seen: dict[str, Row] = {}
-    entries = []
+    entries: list[Entry] = []
     repeats = 0
     for row in rows:
         where = f"{path}, line {row.line}"
