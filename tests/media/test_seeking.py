@@ -1,3 +1,5 @@
+import re
+
 import av
 import numpy as np
 import pytest
@@ -98,3 +100,15 @@ def test_the_colour_matrix_is_honoured(tmp_path, matrix, tag):
     frame = red.reformat(format="yuv420p", dst_colorspace=matrix)
     pixels = SeekingReader(make_video(tmp_path / "red.mp4", [frame], colorspace=tag)).read([0])
     assert pixels[0, :, 20, 20].tolist() == pytest.approx([200, 40, 60], abs=2)
+
+
+def test_a_seek_keeps_what_the_first_packet_says_about_the_encoder(tmp_path):
+    """FFmpeg decodes 4:4:4 in another way if x264 before core 151 wrote it, so a false version spoils every frame."""
+    frames = pan(16, width=192, height=128)
+    for frame in frames:
+        frame[:, 64:96] = np.random.default_rng(0).integers(256, size=(128, 32, 3))
+    path = make_video(tmp_path / "new.mp4", frames, options=GROUPS | {"crf": "35"}, pix_fmt="yuv444p")
+    old = tmp_path / "old.mp4"
+    old.write_bytes(re.sub(rb"x264 - core \d{3}", b"x264 - core 142", path.read_bytes()))
+    assert torch.equal(SeekingReader(path).read([8])[0], played(path)[8])
+    assert not torch.equal(SeekingReader(old).read([8])[0], played(path)[8])
