@@ -64,7 +64,8 @@ def _caption(name: str, index: int) -> str:
     missing = bytes(_font().getmask("\uffff"))
     if any(bytes(_font().getmask(letter)) == missing for letter in name if not letter.isascii()):
         return f"class {index}"
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+    end = (_LONGEST_NAME - 3) // 2  # long names often differ only at one end
+    return name if len(name) <= _LONGEST_NAME else f"{name[:end]}...{name[-end:]}"
 
 
 @cache

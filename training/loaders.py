@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from lightning import LightningDataModule
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset, default_collate
 
@@ -145,8 +146,13 @@ class Loaders(LightningDataModule):
         return _Pass(len(plan), lambda: self._read(plan, training=False))
 
     def teardown(self, stage: str) -> None:
-        self._loaders.clear()  # ends the workers
+        for loader in self._loaders.values():
+            CombinedLoader(loader).reset()  # ends the workers, for which the garbage collector would wait seconds
+        self._loaders.clear()
         self._preloaded = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")
 
     def note_unreadable(self, messages: list[str]) -> None:
         for message in messages:

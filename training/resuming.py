@@ -88,7 +88,7 @@ class KeepPosition(Callback):
             raise ValueError(f"cannot resume with trainer.max_epochs={trainer.max_epochs}: {begun} epochs have begun")
 
         del checkpoint["loops"]  # what Lightning makes of these depends on the hook that saved them
-        epochs = trainer.fit_loop.epoch_progress
+        epochs: Any = trainer.fit_loop.epoch_progress
         for tracker in (epochs.total, epochs.current):
             tracker.ready = tracker.started = tracker.processed = tracker.completed = epoch
         steps = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total

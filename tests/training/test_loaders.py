@@ -1,3 +1,4 @@
+import multiprocessing
 import random
 from types import SimpleNamespace
 
@@ -67,5 +68,9 @@ def test_an_unreadable_sample_is_named_once_and_replaced_only_in_training(caplog
 
 
 def test_nothing_readable_is_an_error_with_no_workers_traceback():
+    before = set(multiprocessing.active_children())
+    data = loaders(Numbers(3, bad=range(3)), workers=1)
     with pytest.raises(ValueError, match=r"^none of the 3 training samples can be read; the first: \d.jpg: truncated$"):
-        list(loaders(Numbers(3, bad=range(3)), workers=1).train_dataloader())
+        list(data.train_dataloader())
+    data.teardown("fit")
+    assert set(multiprocessing.active_children()) <= before

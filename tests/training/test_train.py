@@ -81,6 +81,9 @@ def test_best_is_the_best_epoch_even_across_a_move_and_a_resume(quick, refusal, 
     monkeypatch.setattr(Classification, "on_validation_epoch_end", plant)
     train([*quick, "output_dir=run", "trainer.max_epochs=3"])
     Path("run").rename("moved")
+    content = saved("moved")
+    del content["position"]  # older checkpoints have none
+    torch.save(content, "moved/checkpoints/last.ckpt")
     metrics = train([*quick, "output_dir=moved", "trainer.max_epochs=4", "resume=true"])
     assert metrics["step"] == torch.load("moved/checkpoints/best.ckpt", weights_only=True)["global_step"] == 6
     assert metrics["top1"] == real[6]
