@@ -1,7 +1,9 @@
 """`widekernel interpolate`: makes the frames between those of a video, a folder or two images."""
 
 import argparse
+import logging
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -10,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from .. import media
 from ..media import limits, request
@@ -77,7 +78,7 @@ def _video(options: argparse.Namespace) -> str:
     interpolator = _interpolator(options)
     detect_cuts = not options.ignore_cuts and len(options.inputs) != 2  # who names two images wants what lies between
     start = time.perf_counter()
-    with tqdm(unit="frame", disable=options.quiet or None, leave=False) as bar, logging_redirect_tqdm():
+    with tqdm(unit="frame", disable=options.quiet or None, leave=False) as bar, _notices_above_the_bar():
 
         def progress(done: int, total: int) -> None:
             bar.total = total
@@ -110,6 +111,21 @@ def _describe_model(interpolator: "FrameInterpolator") -> str:
     tiles = f", in tiles of {interpolator.tile_used}" if interpolator.tile_used else ""
     backends = ", ".join(sorted(interpolator.backends)) or "none"
     return f"Model {interpolator.name} on {interpolator.device}{tiles}; backends that ran: {backends}"
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def _notices_above_the_bar() -> Iterator[None]:
+    logger, handler = logging.getLogger("widekernel"), _AboveTheBar(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """Replays an interpolator as one CUDA graph. Its hundreds of small kernels take longer to launch than to run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +11,7 @@ from .memory import is_out_of_memory
 
 EAGER_CALLS = 2  # of one size, before a capture seems worth its cost
 _MAX_PIXELS = 2560 * 1440  # a graph keeps its memory, and larger frames keep the GPU busy without one
+_TUNED_PIXELS = 1280 * 720  # from here on, timing cuDNN's algorithms repays its cost
 
 
 class Replay:
@@ -47,7 +51,12 @@ class _Graph:
         self._graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), backends.record_backends() as self._ran:
+        tuned = like[:, 0].numel() >= _TUNED_PIXELS and not torch.are_deterministic_algorithms_enabled()
+        with (
+            torch.cuda.stream(stream),
+            _cudnn_search() if tuned else nullcontext(),
+            backends.record_backends() as self._ran,
+        ):
             model(self._first, self._second, self._time)  # libraries allocate for each new stream, as no capture may
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 self._result = model(self._first, self._second, self._time)
@@ -61,3 +70,15 @@ class _Graph:
         for name in self._ran:
             backends.note_run(name)
         return self._result.clone()
+
+
+@contextmanager
+def _cudnn_search() -> Iterator[None]:
+    """PyTorch would reuse the eager calls' guesses. It files them under `allow_tf32`, which fp16 layers ignore."""
+    cudnn = torch.backends.cudnn
+    previous = cudnn.benchmark, cudnn.allow_tf32
+    cudnn.benchmark, cudnn.allow_tf32 = True, not cudnn.allow_tf32
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32 = previous

@@ -33,7 +33,7 @@ METHOD = (
     f"frames that lie on the device; it must be within {ERROR_BOUND:g} of the backend `torch`, and its peak memory is "
     "what PyTorch allocated, frames included. `command` is one run of `widekernel interpolate` that doubles the rate "
     "of an H.264 clip with the default encoder settings, per frame written, of which half are new. That includes "
-    "loading the weights, but not importing the libraries or compiling kernels."
+    "loading the weights, but not importing the libraries, compiling kernels or timing cuDNN's algorithms."
 )
 COLUMNS = (
     Column("frame ms", lambda measured: measured.total),
