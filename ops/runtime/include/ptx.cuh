@@ -116,3 +116,21 @@ __device__ __forceinline__ void atomic_add(float* target, const Vector<float, 4>
   for (int i = 0; i < 4; i++) atomicAdd(target + i, values.at[i]);
 #endif
 }
+
+// The inverse of `shared_address`.
+__device__ __forceinline__ char* shared_pointer(u32 address) {
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
+// Hides how a value was made, so that the compiler keeps it in registers and does not work it out again at each use.
+__device__ __forceinline__ u32 kept(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class T>
+__device__ __forceinline__ T* kept(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}

@@ -75,3 +75,14 @@ inline long long __double2ll_rn(double value) {
   return min(max(__builtin_fabs(value) < 0x1p52 ? value + shift - shift : value, -0x1p63), 0x1p63 - 1024);
 }
 inline int __float2int_rn(float value) { return __double2int_rd(__double2ll_rn(value)); }
+
+inline float __fmaf_rd(float a, float b, float c) {
+  // The exact result is sum + error.
+  const double product = double(a) * b, sum = product + c, from_c = sum - product;
+  const double error = (product - (sum - from_c)) + (c - from_c);
+  const float nearest = sum;
+  const bool too_high = nearest > sum || (nearest == sum && error < 0);
+  if (!too_high) return nearest;
+  return nearest == 0 ? -0x1p-149f : __int_as_float(__float_as_int(nearest) + (nearest > 0 ? -1 : 1));
+}
+inline float __fmaf_ru(float a, float b, float c) { return -__fmaf_rd(-a, b, -c); }

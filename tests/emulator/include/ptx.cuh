@@ -88,3 +88,8 @@ inline void atomic_add(float* target, const Vector<float, 4>& values) {
   emulator::check_global("vector atomic", target, sizeof values);
   for (int i = 0; i < 4; i++) target[i] += values.at[i];
 }
+
+inline char* shared_pointer(u32 address) { return shared_memory() + address; }
+
+template <class T>
+inline T kept(T value) { return value; }

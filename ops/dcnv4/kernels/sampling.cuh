@@ -1,0 +1,180 @@
+// What all CUDA kernels of DCNv4 share: where a point lies.
+//
+//   output[n, v, u, g, d] = sum over points k of  weight_k * bilinear(value[n, :, :, g, d], y_k, x_k)
+//   x_k = u * stride + origin + scale * (i_k * dilation - middle + offset_k),  and y_k likewise
+//
+// Tensors are dense, channels last, and aligned to 16 bytes. For each output pixel and group, `offset_mask` has a
+// record: an (x, y) offset for each point, then a weight for each.
+// Compile-time settings: ELEMENT, KERNEL_HEIGHT, KERNEL_WIDTH and REMOVE_CENTER.
+#pragma once
+
+#include <arithmetic.cuh>
+
+using Element = ELEMENT;
+using Real = Sum<Element>;
+
+constexpr int POINTS = KERNEL_HEIGHT * KERNEL_WIDTH - REMOVE_CENTER, RECORD = 3 * POINTS;
+constexpr int CENTRE = KERNEL_WIDTH / 2 * KERNEL_HEIGHT + KERNEL_HEIGHT / 2;  // points are listed column by column
+constexpr int ROWS_UNROLLED = UNROLL > 0 ? 3 : 1, COLUMNS_UNROLLED = UNROLL > 1 ? 3 : 1;
+
+struct Axis {
+  int input;  // the size of `value`
+  int stride, origin, dilation, middle;
+  int window, margin;  // a window's size, and how far it starts before its tile's first centre
+  Divisor output, tile, tiles;
+};
+
+// Made by `_launch` in plans.py.
+struct Shape {
+  alignas(8) Real scale;
+  alignas(8) Axis down;
+  Axis across;
+  int pixels;        // of the output, in all samples
+  int channels;      // of a group
+  int columns;       // of `offset_mask`
+  int vector;        // the most channels that move in one aligned access
+  int block_pixels;  // direct kernels
+  int sum_bits;      // see sink.cuh
+  Divisor groups;
+  Divisor parts;  // how many threads, blocks or rounds share a group's work
+  Divisor quads_across;
+  int unused;  // rounds the size up to a multiple of 8 bytes
+
+  // The index of a group's first channel in `value` or in `output`.
+  __device__ __forceinline__ i64 channel_at(int pixel, int group) const {
+    return i64(pixel) * (groups.value * channels) + group * channels;
+  }
+
+  __device__ __forceinline__ i64 record_at(int pixel, int group) const { return i64(pixel) * columns + group * RECORD; }
+};
+
+__device__ __forceinline__ int round_down(f32 value) { return __float2int_rd(value); }
+__device__ __forceinline__ int round_down(f64 value) { return __double2int_rd(value); }
+
+// A displacement, scale * (grid + offset), rounded both ways. Rounding to nearest could land on a whole pixel, where
+// the offset's gradient jumps.
+struct Displacement {
+  Real low, high;
+};
+__device__ __forceinline__ Displacement displace(f32 scale, f32 grid, f32 offset) {
+  return {__fmaf_rd(scale, offset, scale * grid), __fmaf_ru(scale, offset, scale * grid)};
+}
+__device__ __forceinline__ Displacement displace(f64 scale, f64 grid, f64 offset) {
+  return {Real(scale * (grid + offset)), Real(scale * (grid + offset))};
+}
+
+// A point's position on one axis. Only the displacement is ever a float, so accuracy does not depend on the map's size.
+struct Coordinate {
+  int floor;
+  Real fraction;
+  bool inside;  // less than a pixel off the map
+
+  __device__ __forceinline__ Coordinate(const Axis& axis, int centre, Displacement displacement) {
+    const int whole = round_down(displacement.low);
+    floor = u32(centre) + u32(whole);
+    fraction = displacement.low - Real(whole);
+    inside = displacement.high > Real(-1 - centre) && displacement.low < Real(axis.input - centre);
+  }
+
+  __device__ __forceinline__ Real share(int neighbour) const { return neighbour ? fraction : 1 - fraction; }
+};
+
+struct Point {
+  Coordinate y, x;
+  Real weight;
+
+  __device__ __forceinline__ bool inside() const { return y.inside && x.inside; }
+
+  // What a point that is not inside gives: NaN if an offset is, and otherwise 0.
+  __device__ __forceinline__ Real absence() const {
+    return y.fraction != y.fraction || x.fraction != x.fraction ? __uint_as_float(0x7fffffff) : 0;
+  }
+};
+
+// One output pixel in one group.
+struct Site {
+  int pixel, group;
+  int first_input;  // the sample's first pixel in `value`
+  int centre_y, centre_x;
+
+  __device__ __forceinline__ void place(const Shape& shape, int sample, int v, int u) {
+    pixel = (sample * shape.down.output.value + v) * shape.across.output.value + u;
+    first_input = sample * shape.down.input * shape.across.input;
+    centre_y = v * shape.down.stride + shape.down.origin;
+    centre_x = u * shape.across.stride + shape.across.origin;
+  }
+
+  // Point k, which is in `row` and `column` of the kernel.
+  __device__ __forceinline__ Point point(const Shape& shape, const Element* record, int k, int row, int column) const {
+    const auto along = [&](const Axis& axis, int centre, int step, Element offset) {
+      return Coordinate(axis, centre, displace(shape.scale, Real(step * axis.dilation - axis.middle), widen(offset)));
+    };
+    return {along(shape.down, centre_y, row, record[2 * k + 1]), along(shape.across, centre_x, column, record[2 * k]),
+            widen(record[2 * POINTS + k])};
+  }
+
+  __device__ __forceinline__ Point point(const Shape& shape, const Element* record, int k) const {
+    const u32 tap = k + (REMOVE_CENTER && k >= CENTRE);
+    return point(shape, record, k, tap % KERNEL_HEIGHT, tap / KERNEL_HEIGHT);
+  }
+
+  // Calls `body(k, point)` for all points.
+  template <class Body>
+  __device__ __forceinline__ void for_each_point(const Shape& shape, const Element* record, Body body) const {
+#pragma unroll COLUMNS_UNROLLED
+    for (int column = 0; column < KERNEL_WIDTH; column++) {
+#pragma unroll ROWS_UNROLLED
+      for (int row = 0; row < KERNEL_HEIGHT; row++) {
+        const int tap = column * KERNEL_HEIGHT + row, k = tap - (REMOVE_CENTER && tap > CENTRE);
+        if (!REMOVE_CENTER || tap != CENTRE) body(k, point(shape, record, k, row, column));
+      }
+    }
+  }
+
+  // The index of the group's first channel at an input pixel.
+  __device__ __forceinline__ i64 input_at(const Shape& shape, int y, int x) const {
+    return shape.channel_at(first_input + y * shape.across.input + x, group);
+  }
+
+  // Calls `body(row, column, index)` for those of an inside point's 2x2 neighbours that the map has.
+  template <class Body>
+  __device__ __forceinline__ void for_each_neighbour(const Shape& shape, const Point& point, Body body) const {
+#pragma unroll
+    for (int corner = 0; corner < 4; corner++) {
+      const int y = point.y.floor + corner / 2, x = point.x.floor + corner % 2;
+      if (within(y, shape.down.input) && within(x, shape.across.input))
+        body(corner / 2, corner % 2, input_at(shape, y, x));
+    }
+  }
+};
+
+// The gradients of a point's x offset, y offset and weight.
+struct Slopes {
+  Real x, y, weight;
+
+  __device__ __forceinline__ explicit Slopes(Real all) : x(all), y(all), weight(all) {}
+
+  // `factor` is the scale times the weight. For each neighbour, `dots` has its product with the output's gradient.
+  __device__ __forceinline__ Slopes(Real factor, const Real (&row_shares)[2], const Real (&column_shares)[2],
+                                    const Real (&dots)[2][2]) {
+    const Real upper = column_shares[0] * dots[0][0] + column_shares[1] * dots[0][1];
+    const Real lower = column_shares[0] * dots[1][0] + column_shares[1] * dots[1][1];
+    x = factor * (row_shares[0] * (dots[0][1] - dots[0][0]) + row_shares[1] * (dots[1][1] - dots[1][0]));
+    y = factor * (lower - upper);
+    weight = row_shares[0] * upper + row_shares[1] * lower;
+  }
+
+  __device__ __forceinline__ void write(Element* record, int k) const {
+    record[2 * k] = narrow<Element>(x);
+    record[2 * k + 1] = narrow<Element>(y);
+    record[2 * POINTS + k] = narrow<Element>(weight);
+  }
+};
+
+// Zeroes the columns that follow the last group's record.
+__device__ __forceinline__ void clear_padding(Element* gradient, const Shape& shape, const Site& site) {
+  if (site.group < shape.groups.value - 1) return;
+#pragma unroll 1
+  for (int column = shape.groups.value * RECORD; column < shape.columns; column++)
+    gradient[shape.record_at(site.pixel, 0) + column] = Element{};
+}
