@@ -32,13 +32,21 @@ def folder() -> Path:
 
 def fetch(name: str, ingredients: object, build: Callable[[], bytes]) -> bytes:
     """The result of `build`, which must depend only on what `repr(ingredients)` shows."""
-    key = hashlib.sha256(repr(ingredients).encode()).hexdigest()[:32]
-    path = folder() / f"{name}-{key}.kernel"
+    path = _path(name, ingredients)
     content = _read(path)
     if content is None:
         content = build()
         _publish(path, content)
     return content
+
+
+def find(name: str, ingredients: object) -> bytes | None:
+    """What `keep` last stored."""
+    return _read(_path(name, ingredients))
+
+
+def keep(name: str, ingredients: object, content: bytes) -> None:
+    _publish(_path(name, ingredients), content)
 
 
 def entry_sizes() -> list[int]:
@@ -57,6 +65,11 @@ def write_obstacle() -> str | None:
     except OSError as error:
         return error.strerror or str(error)
     return None
+
+
+def _path(name: str, ingredients: object) -> Path:
+    key = hashlib.sha256(repr(ingredients).encode()).hexdigest()[:32]
+    return folder() / f"{name}-{key}.kernel"
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
