@@ -1,4 +1,4 @@
-"""`widekernel predict`: the likeliest classes of pictures, as a table, CSV or JSON."""
+"""`widekernel predict`: the likeliest classes of pictures or videos, as a table, CSV or JSON."""
 
 import argparse
 import json
@@ -21,8 +21,9 @@ EXAMPLES = """examples:
   widekernel predict model.safetensors photos/ --top 1 -o predictions.csv
   widekernel predict weights.pth a.jpg b.jpg --model convnext_tiny.fb_in1k --format json
   widekernel predict resnet18.a1_in1k a.jpg
+  widekernel predict VIDEO_RUN/checkpoints/best.ckpt a.mp4 videos/ --clips 10 --crops 3
 
-Unreadable pictures are named and counted. It is an error if none is left."""
+Unreadable files are named and counted. It is an error if none is left."""
 
 
 def main(argv: list[str]) -> int:
@@ -49,23 +50,28 @@ def main(argv: list[str]) -> int:
 
 
 def _predict(options: argparse.Namespace) -> list["Prediction"]:
+    from ..models.clips import takes_clips
     from ..ops import record_backends, use_backend
-    from ..training.predict import find_pictures, predict
+    from ..training.predict import find_pictures, find_videos, predict
 
-    files = find_pictures(options.inputs)
+    if missing := [name for name in options.inputs if not Path(name).expanduser().exists()]:  # before any download
+        raise FileNotFoundError(f"{missing[0]} does not exist")
     classifier = open_classifier(options)
-    results = predict(classifier, files, top=options.top, batch_size=options.batch_size, device=options.device)
+    of_videos = takes_clips(classifier.description.model_name)
+    files, noun = (find_videos(options.inputs), "video") if of_videos else (find_pictures(options.inputs), "picture")
+    settings = {name: getattr(options, name) for name in ("top", "device", "clips", "crops")}
+    results = predict(classifier, files, batch_size=options.batch_size or (8 if of_videos else 32), **settings)
     predictions = []
     with use_backend(options.backend), record_backends() as backends:
-        for prediction in tqdm(results, total=len(files), unit="picture", disable=None, leave=False):
+        for prediction in tqdm(results, total=len(files), unit=noun, disable=None, leave=False):
             predictions.append(prediction)
             if prediction.error:
                 tqdm.write(f"skipped: {prediction.error}", sys.stderr)
     unreadable = sum(prediction.error is not None for prediction in predictions)
     if unreadable == len(files):
-        raise ValueError("no picture could be read")
+        raise ValueError(f"no {noun} could be read")
     print(
-        f"Pictures classified by {classifier.description.model_name}: {len(files) - unreadable}, "
+        f"{noun.title()}s classified by {classifier.description.model_name}: {len(files) - unreadable}, "
         f"unreadable: {unreadable}; backends: {', '.join(sorted(backends)) or 'none'}",
         file=sys.stderr,
     )
@@ -117,14 +123,18 @@ _FORMATS = {"table": _table, "csv": _csv, "json": _json}
 
 
 def _parser() -> Parser:
-    parser = Parser("predict", "Classify pictures, with the preprocessing that belongs to the weights.", EXAMPLES)
+    parser = Parser(
+        "predict", "Classify pictures or videos, with the preprocessing that belongs to the weights.", EXAMPLES
+    )
     parser.add_classifier_arguments()
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="pictures, or folders to search at any depth")
-    add("--top", type=positive_count, default=5, metavar="K", help="classes for each picture; default: 5")
+    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="pictures or videos, or folders to search at any depth")
+    add("--top", type=positive_count, default=5, metavar="K", help="classes for each file; default: 5")
     add("--format", choices=_FORMATS, help="default: by the suffix of --output, else a table")
     add("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     add("--overwrite", action="store_true", help="replace an output file that exists")
-    add("--batch-size", type=positive_count, default=32, metavar="N", help="default: 32")
+    add("--batch-size", type=positive_count, metavar="N", help="default: 32 pictures or 8 clips")
+    add("--clips", type=positive_count, metavar="N", help="of each video to average; default: as validated, else 10")
+    add("--crops", type=positive_count, metavar="N", help="of each clip; default: as validated, else 3")
     parser.add_device_arguments()
     return parser

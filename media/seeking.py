@@ -83,7 +83,7 @@ class SeekingReader:
                     decoded = self._decode(keyframe)
                 while position < index:
                     position, frame = next(decoded, (len(self), None))
-                yield self._convert(frame, index) if frame is not None and position == index else None
+                yield self._convert(frame) if frame is not None and position == index else None
         finally:
             if decoded is not None:
                 decoded.close()
@@ -101,7 +101,7 @@ class SeekingReader:
                     shown = frame
                 if position >= index:
                     break
-        return self._nearest(keyframe - 1) if shown is None else self._convert(shown, index)
+        return self._nearest(keyframe - 1) if shown is None else self._convert(shown)
 
     def _decode(self, keyframe: int) -> Generator[tuple[int, av.VideoFrame], None, None]:
         """Yield numbered frames from a keyframe to the end."""
@@ -149,9 +149,9 @@ class SeekingReader:
                 return chain([packet], packets) if packet.pts == self._stamps[keyframe] else None
         return None
 
-    def _convert(self, frame: av.VideoFrame, index: int) -> Tensor:
+    def _convert(self, frame: av.VideoFrame) -> Tensor:
         if (frame.width, frame.height) != self._stored_size:
-            raise ValueError(f"{self.path} changes size to {frame.width}x{frame.height} by frame {index}")
+            raise ValueError(f"{self.path} changes size to {frame.width}x{frame.height}")
         pixels = to_rgb(frame).mul_(255).round_().byte()
         if self._transposed:
             pixels = pixels.transpose(1, 2)

@@ -69,8 +69,6 @@ def clip_preprocessing(model: nn.Module, in_chans: int | None = None) -> dict[st
         "frame_stride": record.get("frame_stride", stride),
         "training_size": record.get("training_size", record["input_size"][-1]),
         **statistics,
-        "interpolation": record["interpolation"],
-        "crop_pct": record["crop_pct"],
     }
 
 

@@ -5,65 +5,91 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from PIL.Image import Image
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
 from ..models import Checkpoint, Description
+from ..models.clips import CLIP_FORMATS, takes_clips
 from .augmentation import BatchAugmentation
 from .class_report import report_classes
 from .config import EvalConfig, TrainConfig
 from .data.config import DataConfig
-from .data.labelled import LabelledImages
+from .data.labelled import LabelledImages, Splits
 from .data.module import PreprocessedImages, read_splits
 from .data.preprocessing import Preprocess, resolve_preprocessing
-from .loaders import Batch
+from .loaders import Batch, Samples
 from .run_folder import RunFolder
 from .task import Setup, Task, build_model
 
 
 class Classification(Task):
-    """Of images. A subclass for other samples replaces `data_config` and the two methods that set it up."""
+    """Of images. A subclass for other samples replaces `data_config` and the static methods."""
 
     name = "classification"
     monitor = "top1"
     data_config = DataConfig
     scoring_defaults: ClassVar[dict[str, Any]] = {"image_size": None, "crop_pct": None}  # the model's own
+    for_clips: ClassVar[bool] = False
+
+    @staticmethod
+    def _read_splits(data: Any, class_names: list[str] | None, for_training: bool) -> Splits:
+        return read_splits(data, class_names, for_training)
+
+    @staticmethod
+    def _preprocessing(model: nn.Module, data: Any, in_chans: int | None) -> dict[str, Any]:
+        return resolve_preprocessing(model, data, in_chans)
+
+    @staticmethod
+    def _training_samples(source: LabelledImages, preprocessing: dict[str, Any], data: Any, augment: bool) -> Samples:
+        return PreprocessedImages(source, Preprocess(preprocessing, augment=data if augment else None))
+
+    @staticmethod
+    def _validation_samples(source: LabelledImages, preprocessing: dict[str, Any], data: Any) -> Samples:
+        return PreprocessedImages(source, Preprocess(preprocessing))
 
     @classmethod
     def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
-        splits = read_splits(config.data)
+        cls._check_model(config.model.name)
+        splits = cls._read_splits(config.data, None, True)
         model, arguments = build_model(config.model, checkpoint, num_classes=len(splits.class_names))
         description = cls._describe(config, model, arguments, splits.class_names)
         # Preloading would repeat one random crop of each image for the whole run.
-        augment = None if config.augmentation and config.augmentation.preload else config.data
+        augment = not (config.augmentation and config.augmentation.preload)
         return Setup(
             model,
             description,
-            validation=PreprocessedImages(splits.validation, Preprocess(description.preprocessing)),
-            train=PreprocessedImages(splits.train, Preprocess(description.preprocessing, augment=augment)),
+            validation=cls._validation_samples(splits.validation, description.preprocessing, config.data),
+            train=cls._training_samples(splits.train, description.preprocessing, config.data, augment),
             unreadable=splits.unreadable,
         )
 
     @classmethod
     def set_up_scoring(cls, config: EvalConfig, checkpoint: Checkpoint | None) -> Setup:
+        cls._check_model(config.model.name)
         model, arguments = build_model(config.model, checkpoint)
         saved = checkpoint.description.class_names if checkpoint and checkpoint.description else None
-        splits = read_splits(config.data, saved, for_training=False)
+        splits = cls._read_splits(config.data, saved, False)
         if saved and splits.class_names != saved:
             raise ValueError(f"the model has the classes {saved}, but data={config.data.name} has {splits.class_names}")
         names = saved or _name_outputs(model, splits.class_names, config)
         description = cls._describe(config, model, arguments, names)
         outputs = {name: output for output, name in enumerate(names)}
         images = _Renumbered(splits.validation, [outputs[name] for name in splits.class_names])
-        validation = PreprocessedImages(images, Preprocess(description.preprocessing))
+        validation = cls._validation_samples(images, description.preprocessing, config.data)
         return Setup(model, description, validation, unreadable=splits.unreadable)
+
+    @classmethod
+    def _check_model(cls, name: str) -> None:
+        if takes_clips(name) and not cls.for_clips:
+            raise ValueError(f"{name} takes clips, not images; use it with model=x3d, model=csn or model=replknet3d")
+        if cls.for_clips and not takes_clips(name):
+            raise ValueError(f"{name} is not a video model; those are {', '.join(CLIP_FORMATS)}")
 
     @classmethod
     def _describe(
         cls, config: TrainConfig | EvalConfig, model: nn.Module, arguments: dict[str, Any], class_names: list[str]
     ) -> Description:
-        preprocessing = resolve_preprocessing(model, config.data, arguments.get("in_chans"))
+        preprocessing = cls._preprocessing(model, config.data, arguments.get("in_chans"))
         return Description(cls.name, config.model.name, arguments, class_names, preprocessing, config.data.recorded())
 
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
@@ -87,7 +113,7 @@ class Classification(Task):
 
     def score_batch(self, batch: Batch) -> dict[str, Tensor]:
         images, labels = batch
-        logits = self._logits(images)
+        logits = self._validation_logits(images)
         # An epoch's last update can ruin the weights without any training loss showing it.
         if not logits.isfinite().all():
             raise FloatingPointError("the model's outputs on the validation data hold NaN or Inf: it has diverged")
@@ -100,6 +126,9 @@ class Classification(Task):
     def report_details(self, folder: RunFolder | None) -> None:
         labels, predicted = (self.sample_values[name].tolist() for name in ("label", "predicted"))
         report_classes(self.description.class_names, labels, predicted, folder)
+
+    def _validation_logits(self, samples: Tensor) -> Tensor:
+        return self._logits(samples)
 
     def _logits(self, images: Tensor) -> Tensor:
         if self.config and self.config.trainer.channels_last:
@@ -123,7 +152,7 @@ class _Renumbered:
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, index: int) -> tuple[Image, int]:
+    def __getitem__(self, index: int) -> tuple[Any, int]:
         image, label = self.images[index]
         return image, self.outputs[label]
 

@@ -13,6 +13,7 @@ from torchvision.transforms.functional import to_pil_image
 from ..media.field_picture import Panel
 from ..media.images import UnreadablePicture, read_picture
 from ..models import TrainedClassifier
+from ..models.clips import takes_clips
 from ..models.devices import usable_device
 from ..models.receptive_field import cloud_pictures, effective_receptive_field, holding_square
 from ..models.trained import size_refusal
@@ -39,6 +40,8 @@ def measure_field(
     classifier: TrainedClassifier, pictures: Sequence[Image.Image], title: str, device: torch.device | str | None = None
 ) -> Panel:
     """The field of one model on square pictures of one size, for `draw_fields`. The model moves to `device`."""
+    if takes_clips(classifier.description.model_name):
+        raise ValueError(f"{title} is a video model; the receptive field is measured for image models only")
     size = pictures[0].width
     classifier.model.to(usable_device(device))
     if refusal := size_refusal(classifier, (size, size)):

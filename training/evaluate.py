@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..models import read_checkpoint
+from ..models.clips import takes_clips
 from ..ops import record_backends, use_backend
 from .config import EvalConfig, TrainConfig, TrainerConfig
 from .loaders import Loaders
@@ -84,9 +85,13 @@ def _configure(overrides: dict[str, str]) -> EvalConfig:
     if description:
         task, name, data = description.task, description.model_name, description.data
     else:
+        if family is None and takes_clips(overrides.get("model.name", "").strip("'\"")):
+            family = "x3d"  # all video models have the same task and data
         defaults = compose("train", TrainConfig, {"model": family} if family else {})
         task, name, data = defaults.task, defaults.model.name if family else "", {"name": defaults.data.name}
 
+    if "data" in overrides:
+        overrides["data"] = find_task(task).data_aliases.get(overrides["data"], overrides["data"])
     root = parse_path("data.root", overrides["data.root"]) if "data.root" in overrides else data.get("root")
     same_data = overrides.get("data", data["name"]) == data["name"] and root == data.get("root")
     inherited = {key: value for key, value in data.items() if same_data or key == "batch_size"}

@@ -48,6 +48,7 @@ def compose(
     `data_defaults` take the place of the data file's values, for the keys that the overrides leave alone.
     """
     paths = {key.lstrip("+"): parse_path(key, value) for key, value in overrides.items() if is_path_key(key)}
+    overrides = _resolve_data_alias(name, overrides)
     # Paths go in as null, so that Hydra still checks that their keys exist.
     arguments = [f"{key}={value}" for key, value in overrides.items() if not is_path_key(key)]
     arguments += [f"{key}=null" for key in paths]
@@ -66,6 +67,20 @@ def compose(
         if hasattr(group := reduce(getattr, groups, config), leaf):
             setattr(group, leaf, value)
     return config
+
+
+def _resolve_data_alias(name: str, overrides: Mapping[str, str]) -> Mapping[str, str]:
+    """Lets `data=folder` mean a folder of videos to a video model."""
+    data = overrides.get("data", "")
+    if not any(data in task.data_aliases for task in TASKS.values()):
+        return overrides
+    deciding = [f"{key}={overrides[key]}" for key in ("model", "experiment", "task") if key in overrides]
+    with hydra.initialize_config_module("widekernel.configs", version_base="1.3"):
+        try:
+            task = hydra.compose(name, deciding).task
+        except HydraException:  # the caller meets it again, and explains it
+            return overrides
+    return {**overrides, "data": find_task(task).data_aliases.get(data, data)}
 
 
 def _data_schema(composed: DictConfig, given: set[str]) -> type:

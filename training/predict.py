@@ -1,18 +1,25 @@
-"""Classifies picture files, read and preprocessed as in evaluation."""
+"""Classifies pictures or videos, read and preprocessed as in evaluation."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..media.images import UnreadablePicture, list_pictures, read_picture
 from ..models import TrainedClassifier
+from ..models.clips import takes_clips
 from ..models.devices import true_float32, usable_device
+from .data.clip_views import ViewReader, average_views, check_views
 from .data.preprocessing import Preprocess
+from .data.stored_videos import StoredVideo, UnreadableVideo, list_videos
+
+PUBLISHED_CLIPS, PUBLISHED_CROPS = 10, 3
 
 
 @dataclass(frozen=True)
@@ -27,12 +34,21 @@ class Prediction:
 
 def find_pictures(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """The files among `inputs`, and the pictures at any depth of its folders."""
+    return _find(inputs, list_pictures, "pictures")
+
+
+def find_videos(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The files among `inputs`, and the videos and folders of frames at any depth of its folders."""
+    return _find(inputs, list_videos, "videos or frames")
+
+
+def _find(inputs: Iterable[str | os.PathLike[str]], list_folder: Callable[[Path], list[Path]], kind: str) -> list[Path]:
     files = []
     for path in (Path(input).expanduser() for input in inputs):
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        if not (found := list_pictures(path) if path.is_dir() else [path]):
-            raise ValueError(f"the folder {path} holds no pictures")
+        if not (found := list_folder(path) if path.is_dir() else [path]):
+            raise ValueError(f"the folder {path} holds no {kind}")
         files += found
     return files
 
@@ -44,34 +60,75 @@ def predict(
     top: int = 5,
     batch_size: int = 32,
     device: torch.device | str | None = None,
+    clips: int | None = None,
+    crops: int | None = None,
 ) -> Iterator[Prediction]:
-    """Yield a prediction for each picture of these files and folders, in order. The model moves to `device`."""
+    """Yield a prediction for each picture or video of these files and folders, in order. The model moves to `device`.
+
+    A video model averages `clips` x `crops` views: by default as many as validated it, else the published 10 x 3.
+    """
     if top < 1 or batch_size < 1:
         raise ValueError(f"top and batch_size must be at least 1, got {top} and {batch_size}")
-    files = find_pictures([inputs] if isinstance(inputs, (str, os.PathLike)) else inputs)
+    inputs = [inputs] if isinstance(inputs, (str, os.PathLike)) else inputs
+    description = classifier.description
+    if takes_clips(description.model_name):
+        files, kind = find_videos(inputs), _for_videos(classifier, batch_size, clips, crops)
+    elif clips or crops:
+        raise ValueError(f"clips and crops are for video models, and {description.model_name} takes pictures")
+    else:
+        files, kind = find_pictures(inputs), _for_pictures(classifier, batch_size)
     classifier.model.to(usable_device(device))
-    preprocess = Preprocess(classifier.description.preprocessing)
 
     def read(file: Path) -> Tensor | str:
         try:
-            return preprocess(read_picture(file))
-        except UnreadablePicture as error:
+            return kind.read(file)
+        except (UnreadablePicture, UnreadableVideo) as error:
             return str(error)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as readers:
-        for start in range(0, len(files), batch_size):
-            batch = files[start : start + batch_size]
+        for start in range(0, len(files), kind.batch_files):
+            batch = files[start : start + kind.batch_files]
             samples = list(readers.map(read, batch))
-            ranked = iter(_rank(classifier, [sample for sample in samples if isinstance(sample, Tensor)], top))
+            ranked = iter(_rank(classifier, kind, [sample for sample in samples if isinstance(sample, Tensor)], top))
             for file, sample in zip(batch, samples, strict=True):
                 yield Prediction(file, error=sample) if isinstance(sample, str) else Prediction(file, *next(ranked))
 
 
-def _rank(classifier: TrainedClassifier, samples: Sequence[Tensor], top: int) -> list[tuple[list[str], list[float]]]:
+class _Kind(NamedTuple):
+    read: Callable[[Path], Tensor]
+    classify: Callable[[Tensor], Tensor]  # a stack of what was read, on the model's device
+    batch_files: int
+
+
+def _run(classifier: TrainedClassifier, batch: Tensor) -> Tensor:
+    return classifier.model(batch.to(next(classifier.model.parameters())))
+
+
+def _for_pictures(classifier: TrainedClassifier, batch_size: int) -> _Kind:
+    preprocess = Preprocess(classifier.description.preprocessing)
+    return _Kind(lambda file: preprocess(read_picture(file)), partial(_run, classifier), batch_size)
+
+
+def _for_videos(classifier: TrainedClassifier, batch_size: int, clips: int | None, crops: int | None) -> _Kind:
+    preprocessing, validated = classifier.description.preprocessing, classifier.description.data
+    clips = validated.get("clips", PUBLISHED_CLIPS) if clips is None else clips
+    crops = validated.get("crops", PUBLISHED_CROPS) if crops is None else crops
+    check_views(clips, crops)
+    reader = ViewReader(preprocessing)
+    return _Kind(
+        lambda file: reader.even_views(StoredVideo(file), clips, crops),
+        lambda videos: average_views(partial(_run, classifier), videos, preprocessing, batch_size),
+        max(1, batch_size // (clips * crops)),
+    )
+
+
+def _rank(
+    classifier: TrainedClassifier, kind: _Kind, samples: Sequence[Tensor], top: int
+) -> list[tuple[list[str], list[float]]]:
     if not samples:
         return []
     with torch.no_grad(), true_float32():
-        logits = classifier.model(torch.stack(list(samples)).to(next(classifier.model.parameters()))).float().cpu()
+        logits = kind.classify(torch.stack(list(samples)).to(next(classifier.model.parameters()).device)).float().cpu()
     if not logits.isfinite().all():
         raise FloatingPointError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
     names = classifier.description.class_names

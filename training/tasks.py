@@ -3,8 +3,9 @@
 from .classification import Classification
 from .interpolation import Interpolation
 from .task import Task
+from .video_classification import VideoClassification
 
-_ALL: tuple[type[Task], ...] = (Classification, Interpolation)
+_ALL: tuple[type[Task], ...] = (Classification, Interpolation, VideoClassification)
 
 TASKS = {task.name: task for task in _ALL}
 

@@ -5,7 +5,7 @@ import logging
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +13,27 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Image
 
-from ...media.images import UnreadablePicture, read_picture
+from ...media.images import UnreadablePicture, is_picture, read_picture
 from ...media.listing import numeric_order
-from .labelled import Splits
+from .labelled import LabelledImages, Splits
 from .problems import first_few, nothing_left, report_unreadable
 from .splitting import Purpose, hold_out
 
 logger = logging.getLogger(__name__)
+
+
+class Medium(NamedTuple):
+    """What the samples are, and what messages call them."""
+
+    noun: str
+    plural: str  # also the `data` key that says where a list's paths start
+    example: str
+    is_sample: Callable[[str], bool]  # by a file's name
+    is_sample_folder: Callable[[Sequence[str]], bool]  # by the names of its files
+    list_suffixes: tuple[str, ...]
+
+
+PICTURES = Medium("picture", "images", "cat/1.jpg", is_picture, lambda names: False, (".csv", ".tsv"))
 
 
 class Entry(NamedTuple):
@@ -40,11 +54,12 @@ class Catalogue:
     train: list[Entry] = field(default_factory=list)
     validation: list[Entry] | None = None
     problems: list[str] = field(default_factory=list)
+    medium: Medium = PICTURES
 
     def usable(self, path: str) -> bool:
         """Whether the file is there and has content. If not, that is recorded."""
         try:
-            if os.stat(path).st_size:
+            if os.stat(path).st_size or os.path.isdir(path):
                 return True
             self.problems.append(f"{path} is empty")
         except OSError as error:
@@ -95,14 +110,19 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
-def make_splits(catalogue: Catalogue, purpose: Purpose, class_names: Sequence[str] | None) -> Splits:
+def make_splits(
+    catalogue: Catalogue,
+    purpose: Purpose,
+    class_names: Sequence[str] | None,
+    store: Callable[[Sequence[Entry], Mapping[str, int]], LabelledImages] = StoredImages,
+) -> Splits:
     """Labels are matched to `class_names` by name. Without them, the data's own classes are numbered in order."""
-    root, problems = catalogue.root, catalogue.problems
+    root, problems, samples = catalogue.root, catalogue.problems, catalogue.medium.plural
     report_unreadable(problems)
     train, validation = catalogue.train, catalogue.validation
     if not train and (purpose == "train" or validation is None):
         use = "train on" if purpose == "train" else "score"
-        raise nothing_left(f"data.root {root} has no labelled images to {use}", problems)
+        raise nothing_left(f"data.root {root} has no labelled {samples} to {use}", problems)
     labels = {entry.label for entries in (train, validation or ()) for entry in entries}
     names = sorted(labels, key=numeric_order) if class_names is None else list(class_names)
     if unknown := labels - set(names):
@@ -117,18 +137,18 @@ def make_splits(catalogue: Catalogue, purpose: Purpose, class_names: Sequence[st
         logger.info("%s has no validation split: scoring all of it", root)
         validation = train
     elif validation is None:
-        train, validation = _hold_out(train, root)
+        train, validation = _hold_out(train, root, samples)
     if not validation:
-        raise nothing_left(f"data.root {root} has no validation images", problems)
+        raise nothing_left(f"data.root {root} has no validation {samples}", problems)
     if purpose == "train":
-        _check_classes(train, validation, root)
-        logger.info("%d classes, %d training and %d validation images", len(names), len(train), len(validation))
+        _check_classes(train, validation, root, samples)
+        logger.info("%d classes, %d training and %d validation %s", len(names), len(train), len(validation), samples)
     numbers = {name: number for number, name in enumerate(names)}
-    trained = StoredImages(train if purpose == "train" else [], numbers)
-    return Splits(trained, StoredImages(validation, numbers), names, problems)
+    trained = store(train if purpose == "train" else [], numbers)
+    return Splits(trained, store(validation, numbers), names, problems)
 
 
-def _hold_out(entries: list[Entry], root: Path) -> tuple[list[Entry], list[Entry]]:
+def _hold_out(entries: list[Entry], root: Path, samples: str) -> tuple[list[Entry], list[Entry]]:
     by_class: dict[str, list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
         by_class[entry.label].append(index)
@@ -138,21 +158,21 @@ def _hold_out(entries: list[Entry], root: Path) -> tuple[list[Entry], list[Entry
         names = [entries[index].member or os.path.basename(entries[index].path) for index in indices]
         held.update(indices[position] for position in hold_out(names))
     if not held:
-        raise ValueError(f"data.root {root} has no validation split, and no class with two images to make one from")
+        raise ValueError(f"data.root {root} has no validation split, and no class with two {samples} to make one from")
     logger.info(
-        "%s has no validation split: holding out a tenth of each class (%d of %d images), with a fixed seed",
-        *(root, len(held), len(entries)),
+        "%s has no validation split: holding out a tenth of each class (%d of %d %s), with a fixed seed",
+        *(root, len(held), len(entries), samples),
     )
     return [entry for index, entry in enumerate(entries) if index not in held], [entries[i] for i in sorted(held)]
 
 
-def _check_classes(train: list[Entry], validation: list[Entry], root: Path) -> None:
+def _check_classes(train: list[Entry], validation: list[Entry], root: Path, samples: str) -> None:
     trained, scored = ({entry.label for entry in entries} for entries in (train, validation))
     untrained = first_few(sorted(scored - trained, key=numeric_order))
     if not trained & scored:
-        raise ValueError(f"data.root {root}: none of the validation classes has training images: {untrained}")
+        raise ValueError(f"data.root {root}: none of the validation classes has training {samples}: {untrained}")
     if untrained:
-        logger.warning("classes with validation images but none to train on: %s", untrained)
+        logger.warning("classes with validation %s but none to train on: %s", samples, untrained)
     spellings = defaultdict(list)
     for name in sorted(trained | scored):
         spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from timm.data.readers.reader_image_folder import find_images_and_targets
 
-from ...media.images import PICTURE_SUFFIXES, is_picture
+from ...media.images import PICTURE_SUFFIXES
 from ...media.listing import is_data, list_entries, walk
-from .catalogue import Catalogue, Entry, class_name
+from .catalogue import PICTURES, Catalogue, Entry, Medium, class_name
 from .problems import first_few
 from .splitting import Purpose, find_split_folders
 
@@ -18,9 +18,9 @@ logger = logging.getLogger(__name__)
 _HINT = "put them in a folder per class, or list their labels and use data=csv"
 
 
-def read_class_folders(root: Path, purpose: Purpose) -> Catalogue:
-    """A picture at any depth belongs to the class folder at the top."""
-    return _read(root, purpose, _list_classes)
+def read_class_folders(root: Path, purpose: Purpose, medium: Medium = PICTURES) -> Catalogue:
+    """A sample at any depth belongs to the class folder at the top."""
+    return _read(root, purpose, _list_classes, medium)
 
 
 def read_imagenet(root: Path, purpose: Purpose) -> Catalogue:
@@ -29,10 +29,12 @@ def read_imagenet(root: Path, purpose: Purpose) -> Catalogue:
         root /= "ILSVRC/Data/CLS-LOC"
     if (validation := root / "val").is_dir() and not list_entries(validation)[0]:
         raise ValueError(f"{validation} has no class folders: sort its images into a folder per synset, as in train/")
-    return _read(root, purpose, _list_with_timm)
+    return _read(root, purpose, _list_with_timm, PICTURES)
 
 
-def _read(root: Path, purpose: Purpose, list_split: Callable[[Path, Catalogue], list[Entry]]) -> Catalogue:
+def _read(
+    root: Path, purpose: Purpose, list_split: Callable[[Path, Catalogue], list[Entry]], medium: Medium
+) -> Catalogue:
     if not root.is_dir():
         raise ValueError(f"data.root {root} is a file, not a folder of classes; a label list needs data=csv")
     train, validation = find_split_folders(root)
@@ -41,7 +43,7 @@ def _read(root: Path, purpose: Purpose, list_split: Callable[[Path, Catalogue], 
         validation = None
     if validation and not train and purpose == "train":
         raise ValueError(f"data.root {root} has {validation.name}/ but no train/")
-    catalogue = Catalogue(root)
+    catalogue = Catalogue(root, medium=medium)
     if purpose == "train" or not validation:
         catalogue.train = list_split(train or root, catalogue)
     if validation:
@@ -51,26 +53,30 @@ def _read(root: Path, purpose: Purpose, list_split: Callable[[Path, Catalogue], 
 
 def _list_classes(folder: Path, catalogue: Catalogue) -> list[Entry]:
     classes, files = list_entries(folder)
-    if loose := list(filter(is_picture, files)):
+    medium, noun = catalogue.medium, catalogue.medium.noun
+    if loose := list(filter(medium.is_sample, files)):
         if not classes:
-            raise ValueError(f"{folder} has {len(loose)} picture(s) but no class folders: {_HINT}")
-        logger.warning("%s: leaving out %d picture(s) in no class folder: %s", folder, len(loose), first_few(loose))
+            raise ValueError(f"{folder} has {len(loose)} {noun}(s) but no class folders: {_HINT}")
+        logger.warning("%s: leaving out %d %s(s) in no class folder: %s", folder, len(loose), noun, first_few(loose))
     entries: list[Entry] = []
     empty, others = [], []
     for name in classes:
         label, count = class_name(name), len(entries)
-        for parent, files in walk(folder / name):
+        for parent, files in walk(top := os.path.join(folder, name)):
+            if parent != top and medium.is_sample_folder(files):
+                entries.append(Entry(parent, label))
+                continue
             for file in files:
-                if not is_picture(file):
+                if not medium.is_sample(file):
                     others.append(file)
                 elif catalogue.usable(path := os.path.join(parent, file)):
                     entries.append(Entry(path, label))
         if len(entries) == count:
             empty.append(name)
     if others:
-        logger.info("%s: ignoring %d file(s) that are not pictures: %s", folder, len(others), first_few(others))
+        logger.info("%s: ignoring %d file(s) that are not %ss: %s", folder, len(others), noun, first_few(others))
     if empty:
-        logger.warning("%s: leaving out %d class folder(s) with no pictures: %s", folder, len(empty), first_few(empty))
+        logger.warning("%s: leaving out %d class folder(s) with no %ss: %s", folder, len(empty), noun, first_few(empty))
     return entries
 
 

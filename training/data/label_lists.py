@@ -1,4 +1,4 @@
-"""Label lists: a row for each picture, with its path and its class, as a spreadsheet saves them."""
+"""Label lists: a row for each picture or video, with its path and its class, as a spreadsheet saves them."""
 
 import csv
 import io
@@ -6,19 +6,18 @@ import logging
 import os
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ...media.images import is_picture
 from ...media.listing import list_entries
-from .catalogue import Catalogue, Entry, class_name
+from .catalogue import PICTURES, Catalogue, Entry, Medium, class_name
 from .problems import first_few
 from .splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
 _SAMPLED_ROWS = 200
 # Headings, in order of preference, without case and punctuation.
@@ -37,15 +36,22 @@ class Row:
     split: str | None
 
 
-def read_label_lists(root: Path, purpose: Purpose, images: str | None, label_column: str | None) -> Catalogue:
+def read_label_lists(
+    root: Path,
+    purpose: Purpose,
+    images: str | None,
+    label_column: str | None,
+    medium: Medium = PICTURES,
+    parse: Callable[[Path, str | None], list[Row]] | None = None,
+) -> Catalogue:
     """`root` is a list, or a folder with one list or with train.csv and val.csv."""
     if images and not os.path.isdir(images):
-        raise FileNotFoundError(f"data.images {images} is not a folder")
-    catalogue = Catalogue(root)
-    first, second = _find_lists(root)
-    train, validation = _divide(first, parse_list(first, label_column))
+        raise FileNotFoundError(f"data.{medium.plural} {images} is not a folder")
+    catalogue, parse = Catalogue(root, medium=medium), parse or parse_list
+    first, second = _find_lists(root, medium)
+    train, validation = _divide(first, parse(first, label_column), medium)
     if second is not None and validation is None:
-        validation = parse_list(second, label_column)
+        validation = parse(second, label_column)
         if not any(row.label for row in validation):
             logger.warning("%s has no labels, so it cannot be scored", second)
             validation = None
@@ -56,23 +62,26 @@ def read_label_lists(root: Path, purpose: Purpose, images: str | None, label_col
     if validation is not None:
         catalogue.validation = _entries(second, validation, images, catalogue)
         if shared := {entry.path for entry in catalogue.train} & {entry.path for entry in catalogue.validation}:
-            logger.warning("%d picture(s) are in both splits: %s", len(shared), first_few(sorted(shared)))
+            logger.warning("%d %s(s) are in both splits: %s", len(shared), medium.noun, first_few(sorted(shared)))
     return catalogue
 
 
-def parse_list(path: Path, label_column: str | None = None) -> list[Row]:
-    table = _read_table(path)
-    start = next((index for index, (_, cells) in enumerate(table) if any(map(is_picture, cells))), None)
+def parse_list(path: Path, label_column: str | None = None, medium: Medium = PICTURES) -> list[Row]:
+    is_sample = medium.is_sample
+    table = _read_table(path, is_sample)
+    start = next((index for index, (_, cells) in enumerate(table) if any(map(is_sample, cells))), None)
     if start is None:
-        raise ValueError(f"{path} names no pictures: each row needs a file name such as cat/1.jpg, and a label")
+        raise ValueError(
+            f"{path} names no {medium.noun}s: each row needs a file name such as {medium.example}, and a label"
+        )
     sample = [cells for _, cells in table[start : start + _SAMPLED_ROWS]]
     counts = [
-        sum(column < len(cells) and is_picture(cells[column]) for cells in sample)
+        sum(column < len(cells) and is_sample(cells[column]) for cells in sample)
         for column in range(max(map(len, sample)))
     ]
     path_column = counts.index(max(counts))
 
-    def is_row(cells: list[str]) -> bool:  # of data, though its file is no picture
+    def is_row(cells: list[str]) -> bool:  # of data, though its file is of another kind
         return path_column < len(cells) and bool(re.search(r"\w[/\\]\w|\w\.[A-Za-z]\w{1,3}$", cells[path_column]))
 
     while start and is_row(table[start - 1][1]):
@@ -104,10 +113,10 @@ def parse_list(path: Path, label_column: str | None = None) -> list[Row]:
     ]
 
 
-def _find_lists(root: Path) -> tuple[Path, Path | None]:
+def _find_lists(root: Path, medium: Medium) -> tuple[Path, Path | None]:
     if not root.is_dir():
         return root, None
-    files = [name for name in list_entries(root)[1] if name.lower().endswith(_SUFFIXES)]
+    files = [name for name in list_entries(root)[1] if name.lower().endswith(medium.list_suffixes)]
     by_stem = {Path(name).stem.lower(): root / name for name in files}
     train, validation = (
         next((by_stem[name] for name in names if name in by_stem), None) for names in (TRAIN_NAMES, VALIDATION_NAMES)
@@ -122,8 +131,7 @@ def _find_lists(root: Path) -> tuple[Path, Path | None]:
     return root / files[0], None
 
 
-def _read_table(path: Path) -> list[tuple[int, list[str]]]:
-    """The rows that hold anything, with their line numbers, and without empty cells at their ends."""
+def read_text(path: Path) -> str:
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -131,6 +139,12 @@ def _read_table(path: Path) -> list[tuple[int, list[str]]]:
         raise ValueError(f'{path}, line {line} is not UTF-8 text: save the list as "CSV UTF-8"') from None
     if "\0" in text:
         raise ValueError(f'{path} is not UTF-8 text: save the list as "CSV UTF-8"')
+    return text
+
+
+def _read_table(path: Path, is_sample: Callable[[str], bool]) -> list[tuple[int, list[str]]]:
+    """The rows that hold anything, with their line numbers, and without empty cells at their ends."""
+    text = read_text(path)
 
     def rows(delimiter: str, limit: int | None) -> list[tuple[int, list[str]]]:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -150,11 +164,11 @@ def _read_table(path: Path) -> list[tuple[int, list[str]]]:
         return table
 
     def fit(delimiter: str) -> int:
-        return sum(len(cells) > 1 and any(map(is_picture, cells)) for _, cells in rows(delimiter, _SAMPLED_ROWS))
+        return sum(len(cells) > 1 and any(map(is_sample, cells)) for _, cells in rows(delimiter, _SAMPLED_ROWS))
 
     table = rows(max(_DELIMITERS, key=fit), None)
     for line, cells in table:
-        if any("\n" in cell and any(map(is_picture, re.split(f"[\r\n{_DELIMITERS}]", cell))) for cell in cells):
+        if any("\n" in cell and any(map(is_sample, re.split(f"[\r\n{_DELIMITERS}]", cell))) for cell in cells):
             raise ValueError(f"{path}, line {line} opens a quote that runs over the rows below it")
     return table
 
@@ -177,9 +191,11 @@ def _label_column(
     return candidates[0] if candidates else None
 
 
-def _divide(path: Path, rows: list[Row]) -> tuple[list[Row], list[Row] | None]:
+def _divide(path: Path, rows: list[Row], medium: Medium) -> tuple[list[Row], list[Row] | None]:
     if not any(row.label for row in rows):
-        raise ValueError(f"{path} has no labels: each row needs a picture's path, a comma or semicolon, and a label")
+        raise ValueError(
+            f"{path} has no labels: each row needs a {medium.noun}'s path, a comma or semicolon, and a label"
+        )
     if not any(row.split for row in rows):
         return rows, None
     for row in rows:
@@ -204,8 +220,8 @@ def _entries(path: Path, rows: list[Row], images: str | None, catalogue: Catalog
         where = f"{path}, line {row.line}"
         if not row.path or not row.label:
             catalogue.problems.append(f"{where}: {f'{row.path} has no label' if row.path else 'no file is named'}")
-        elif (file := _locate(folder, row.path)) is None:
-            hint = "" if images or entries else " (data.images=DIR says where the paths start)"
+        elif (file := _locate(folder, row.path, catalogue.medium)) is None:
+            hint = "" if images or entries else f" (data.{catalogue.medium.plural}=DIR says where the paths start)"
             catalogue.problems.append(f"{where}: there is no file {row.path} in {folder}{hint}")
         elif (earlier := seen.setdefault(file, row)) is not row:
             if earlier.label != row.label:
@@ -218,10 +234,11 @@ def _entries(path: Path, rows: list[Row], images: str | None, catalogue: Catalog
     return entries
 
 
-def _locate(folder: str, name: str) -> str | None:
+def _locate(folder: str, name: str, medium: Medium) -> str | None:
     """Lists made on Windows have backslashes, and macOS spells accents in file names with two characters."""
     forward = name.replace("\\", "/")
     for spelling in (name, unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)):
-        if os.path.isfile(file := os.path.join(folder, spelling)):
+        file = os.path.join(folder, spelling)
+        if os.path.isfile(file) or (os.path.isdir(file) and medium.is_sample_folder(list_entries(file)[1])):
             return os.path.normpath(file) if ".." not in spelling else file
     return None

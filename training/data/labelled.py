@@ -1,15 +1,14 @@
-"""What a source of labelled images hands to training."""
+"""What a source of labelled images or videos hands to training."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
-
-from PIL.Image import Image
+from typing import Any, Protocol
 
 
 class LabelledImages(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> tuple[Image, int]: ...
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        """A PIL image, or for video a `Video`, and its class."""
 
 
 @dataclass(frozen=True)

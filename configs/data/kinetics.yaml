@@ -1,0 +1,10 @@
+# Kinetics' label lists, with the usual flips and the published evaluation.
+defaults:
+  - video_list
+  - _self_
+
+name: kinetics
+num_workers: 8
+flip_probability: 0.5
+clips: 10
+crops: 3
