@@ -6,6 +6,8 @@ from importlib import metadata
 
 import torch
 
+from ..ops.dcnv4.arguments import checked_geometry, checked_options
+from ..ops.dcnv4.dispatch import decide as decide_dcnv4
 from ..ops.depthwise import arguments, dispatch
 from ..ops.runtime import status
 from ..ops.sepconv.dispatch import decide as decide_sepconv
@@ -53,6 +55,9 @@ def _choices(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
         decision = dispatch.decide("auto", geometry, dtype, device)
         layer = f"{name} {'x'.join(map(str, kernel))} on {'x'.join(map(str, shape))}"
         choices[layer] = f"{decision.backend}: {decision.reason}"
+    sampling = checked_geometry((64, 56, 56, 64), (64, 56, 56, 112), checked_options(3, 1, 1, 1, 4, 1.0, False))
+    decision = decide_dcnv4("auto", sampling, dtype, device)
+    choices["dcnv4"] = f"{decision.backend}: {decision.reason}"
     decision = decide_sepconv("auto", (1, 3, 1130, 1970), dtype, device)
     choices["sepconv"] = f"{decision.backend}: {decision.reason}"
     return choices

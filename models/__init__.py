@@ -3,6 +3,7 @@
 from .checkpoint import Checkpoint, Description, read_checkpoint
 from .csn import CSN
 from .factory import create_model, load_model
+from .flash_internimage import FlashInternImage
 from .folding import merge_for_inference
 from .frame_interpolator import FrameInterpolator
 from .growth import grow_kernels
@@ -21,6 +22,7 @@ __all__ = [
     "X3D",
     "Checkpoint",
     "Description",
+    "FlashInternImage",
     "FrameInterpolator",
     "RepLKNet",
     "RepLKNet3d",

@@ -22,6 +22,7 @@ LOSS_BOUND = 0.02
 LOGITS_FACTOR, LOGITS_FLOOR = 3, 1e-3
 CALIBRATION_IMAGES = 4
 
+_CHECKED_LAYERS = (ops.DepthwiseConv2d, ops.DepthwiseConv3d, ops.DCNv4)
 _CLIP_BATCH_SIZES = {"replknet3d_31b": 4, "csn_r101": 8}
 # By model, batch size and frames, for bf16 at 224 pixels on a GPU.
 _TRAINING_TARGETS = {
@@ -31,12 +32,13 @@ _TRAINING_TARGETS = {
 }
 
 METHOD = (
-    "Random weights and images. Training is forward and backward under autocast, without an optimizer. Inference is "
+    "Random weights and images; DCNv4's offsets are of about a pixel. "
+    "Training is forward and backward under autocast, without an optimizer. Inference is "
     "under autocast, after the model's own merging of branches and folding of BatchNorm. The first step includes "
     "compiling or loading kernels and, for the first backend, starting PyTorch's libraries. Against plain PyTorch in "
-    f"the same dtype, the loss must be within {LOSS_BOUND:.0%}, and each depthwise layer within twice the operators' "
-    "error bound on the same input; the table shows the worst layer. Against fp32, the logits must be within "
-    f"{LOGITS_FLOOR:g} or {LOGITS_FACTOR} times the error of plain PyTorch in the same dtype."
+    f"the same dtype, the loss must be within {LOSS_BOUND:.0%}, and each depthwise or DCNv4 layer within twice the "
+    "operators' error bound on the same input; the table shows the worst layer. Against fp32, the logits must be "
+    f"within {LOGITS_FLOOR:g} or {LOGITS_FACTOR} times the error of plain PyTorch in the same dtype."
 )
 
 
@@ -79,6 +81,7 @@ class _Network:
         torch.manual_seed(0)
         with device:
             model = ops.accelerate(models.create_model(workload.model))
+        _scatter_points(model)
         image_shape = (3, *filter(None, [workload.frames]), workload.image_size, workload.image_size)
         if not self.training:
             model = _for_inference(model, torch.randn(CALIBRATION_IMAGES, *image_shape, device=device))
@@ -124,9 +127,7 @@ class _Network:
             with ops.use_backend("torch"):
                 errors.append(relative_error(output, layer.forward(*inputs)))
 
-        layers = [
-            layer for layer in self.model.modules() if isinstance(layer, ops.DepthwiseConv2d | ops.DepthwiseConv3d)
-        ]
+        layers = [layer for layer in self.model.modules() if isinstance(layer, _CHECKED_LAYERS)]
         with ExitStack() as hooks, ops.use_backend(backend), torch.no_grad():
             for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(compare))
@@ -190,6 +191,15 @@ def _measure(network: _Network, budget_seconds: float, measurements: dict[str, M
             network.time(backend, budget_seconds, measurement)
         except Exception as error:
             measurement.fail(error)
+
+
+@torch.no_grad()
+def _scatter_points(model: nn.Module) -> None:
+    """A fresh DCNv4 weights a regular grid by zero, which would flatter its time and leave nothing to check."""
+    for layer in model.modules():
+        if isinstance(layer, ops.DCNv4):
+            layer.offset_mask.weight.normal_(std=0.5 / layer.channels**0.5)
+            layer.offset_mask.bias.uniform_(-1, 1)
 
 
 def _for_inference(model: nn.Module, images: torch.Tensor) -> nn.Module:

@@ -12,4 +12,5 @@ def test_info_names_versions_devices_compilers_and_backends(device, capsys):
     choices = printed.split(f"Backend `auto` on {device}")[1].split("\n\n")[0]
     assert re.search(r"depthwise_conv2d 31x31 .* custom: \w", choices)
     assert re.search(r"depthwise_conv3d .* (custom|torch): \w", choices)
+    assert re.search(r"dcnv4 +custom: \w", choices)
     assert re.search(r"sepconv +(custom|torch): \w", choices)

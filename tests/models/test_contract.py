@@ -12,9 +12,14 @@ from widekernel.models.clips import takes_clips
 
 OURS = [name for name in timm.list_models() if model_entrypoint(name).__module__.startswith("widekernel.")]
 REGISTERED = [name for name in OURS if not takes_clips(name)]  # the others are in test_video_models.py
-SMALLEST = ["replknet_nano", "slak_nano", "unireplknet_mini"]
+SMALLEST = ["flash_internimage_nano", "replknet_nano", "slak_nano", "unireplknet_mini"]
 # The authors' counts with 1000 classes, and those of our own variants.
 PARAMETERS = {
+    "flash_internimage_nano": 613_672,
+    "flash_internimage_t": 29_815_528,
+    "flash_internimage_s": 50_067_496,
+    "flash_internimage_b": 97_448_960,
+    "flash_internimage_l": 223_297_080,
     "replknet_nano": 483_480,
     "replknet_31b": 79_864_168,
     "replknet_31l": 172_671_016,
@@ -163,7 +168,8 @@ def test_intermediates(model, images):
         (info["num_chs"], images.shape[2] // info["reduction"]) for info in model.feature_info
     ]
     normed = model.forward_intermediates(images, 2, norm=True, intermediates_only=True)
-    assert torch.equal(normed[0], stages[2]) and torch.equal(normed[1], final)
+    widens_for_the_head = model.num_features != stages[3].shape[1]
+    assert torch.equal(normed[0], stages[2]) and torch.equal(normed[1], stages[3] if widens_for_the_head else final)
     model.prune_intermediate_layers([0, 1])
     assert torch.equal(model.forward_intermediates(images, [1], norm=True)[1][0], stages[1])
 
@@ -178,10 +184,11 @@ def test_a_backbone_keeps_no_unused_parameter(name, images, out_indices):
 @pytest.mark.parametrize("coarse", [False, True])
 def test_layer_groups_rise_from_stem_to_head(model, coarse):
     groups = group_parameters(model, model.group_matcher(coarse), reverse=True)
-    by_stage = [min(group for key, group in groups.items() if key.startswith(f"stages.{index}.")) for index in range(4)]
+    stages = [f"{info['module']}." for info in model.feature_info]
+    by_stage = [min(group for key, group in groups.items() if key.startswith(stage)) for stage in stages]
     order = [groups[f"{model.pretrained_cfg['first_conv']}.weight"], *by_stage, groups["head.weight"]]
     assert order == sorted(set(order)) and order[0] == 0
-    assert {key.partition(".")[0] for key, group in groups.items() if group == order[-1]} <= {"norm", "head"}
+    assert {key.partition(".")[0] for key, group in groups.items() if group == order[-1]} <= {"norm", "conv_head", "head"}
 
 
 def test_gradient_checkpointing_recomputes_and_gives_the_same_gradients(model, images):
@@ -194,12 +201,11 @@ def test_gradient_checkpointing_recomputes_and_gives_the_same_gradients(model, i
     torch.testing.assert_close(got, want)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "named"), [({"kernel_sizes": (13, 12, 13, 13)}, "kernel_sizes"), ({"depths": (1,)}, "depths")]
-)
-def test_impossible_shapes_are_refused(name, arguments, named):
-    with pytest.raises(ValueError, match=named):
-        models.create_model(name, **arguments)
+def test_impossible_shapes_are_refused(name):
+    even_kernel = ("dw_kernel_size", 4) if name.startswith("flash") else ("kernel_sizes", (13, 12, 13, 13))
+    for argument, value in (even_kernel, ("depths", (1,))):
+        with pytest.raises(ValueError, match=argument):
+            models.create_model(name, **{argument: value})
 
 
 @pytest.mark.parametrize("size", [7, 9, 11, 15, 17])

@@ -12,7 +12,7 @@ from reference.weights import synthetic_input, synthetic_state_dict
 from widekernel import models
 
 REFERENCE = Path(__file__).parents[1] / "reference" / "models"
-NAMES = ["replknet_31b", "unireplknet_a", "unireplknet_t", "slak_tiny"]
+NAMES = ["replknet_31b", "unireplknet_a", "unireplknet_t", "slak_tiny", "flash_internimage_t"]
 
 
 def read_manifest(name):
