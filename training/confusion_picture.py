@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
+
+from ..media.fonts import label_font
 
 _MAX_SIDE = 2000  # pixels of the matrix; with more classes than that, neighbours share a pixel
 _TEXT = 13
@@ -33,7 +34,7 @@ def draw_confusion(names: Sequence[str], counts: Counter[tuple[int, int]]) -> Im
         (position // shared * cell + cell / 2, _caption(names[shown[position]], shown[position]))
         for position in range(0, len(shown), stride)
     ]
-    border = _MARGIN + 8 + math.ceil(max(_font().getlength(caption) for _, caption in ticks))
+    border = _MARGIN + 8 + math.ceil(max(label_font(_TEXT).getlength(caption) for _, caption in ticks))
     picture = Image.new("RGB", (border + side + _MARGIN,) * 2, "white")
     picture.paste(grid.resize((side, side), Image.Resampling.NEAREST), (border, _MARGIN))
     picture.paste(_axis("true class", ticks, border, side), (0, _MARGIN))
@@ -43,7 +44,13 @@ def draw_confusion(names: Sequence[str], counts: Counter[tuple[int, int]]) -> Im
     if cell == 48:
         for row, column in np.argwhere(matrix).tolist():
             centre = (border + (column + 0.5) * cell, _MARGIN + (row + 0.5) * cell)
-            pen.text(centre, str(matrix[row, column]), "white" if shade[row, column] > 0.6 else "black", _font(), "mm")
+            pen.text(
+                centre,
+                str(matrix[row, column]),
+                "white" if shade[row, column] > 0.6 else "black",
+                label_font(_TEXT),
+                "mm",
+            )
     return picture
 
 
@@ -51,9 +58,9 @@ def _axis(title: str, ticks: list[tuple[float, str]], depth: int, length: int, a
     """The strip to the left of the matrix, or the one below it."""
     strip = Image.new("RGB", (depth, length), "white")
     for offset, caption in ticks:
-        ImageDraw.Draw(strip).text((depth - 6, offset), caption, "black", _font(), "rm")
+        ImageDraw.Draw(strip).text((depth - 6, offset), caption, "black", label_font(_TEXT), "rm")
     heading = Image.new("RGB", (length, _MARGIN), "white")
-    ImageDraw.Draw(heading).text((length / 2, _MARGIN / 2), title, "dimgrey", _font(), "mm")
+    ImageDraw.Draw(heading).text((length / 2, _MARGIN / 2), title, "dimgrey", label_font(_TEXT), "mm")
     strip.paste(heading.rotate(-90 if across else 90, expand=True))
     return strip.rotate(90, expand=True) if across else strip
 
@@ -61,18 +68,8 @@ def _axis(title: str, ticks: list[tuple[float, str]], depth: int, length: int, a
 def _caption(name: str, index: int) -> str:
     """The name, or the class's number if the font would draw boxes."""
     name = " ".join(name.split())
-    missing = bytes(_font().getmask("\uffff"))
-    if any(bytes(_font().getmask(letter)) == missing for letter in name if not letter.isascii()):
+    missing = bytes(label_font(_TEXT).getmask("\uffff"))
+    if any(bytes(label_font(_TEXT).getmask(letter)) == missing for letter in name if not letter.isascii()):
         return f"class {index}"
     end = (_LONGEST_NAME - 3) // 2  # long names often differ only at one end
     return name if len(name) <= _LONGEST_NAME else f"{name[:end]}...{name[-end:]}"
-
-
-@cache
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):  # Pillow's own font lacks accents
-        try:
-            return ImageFont.truetype(name, _TEXT)
-        except OSError:
-            continue
-    return ImageFont.load_default(_TEXT)
