@@ -14,7 +14,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import ops
-from .benchmarks import operators, rows, separable, table, timing
+from ..ops.dcnv4.arguments import checked_options
+from ..ops.runtime import cache, gpu
+from .benchmarks import deformable, operators, rows, separable, table, timing, tuning
 from .benchmarks.cells import DTYPES, LAYOUTS, Cell
 from .benchmarks.environment import describe_environment
 from .benchmarks.record import write_record
@@ -23,8 +25,10 @@ EXAMPLES = """examples:
   widekernel bench                       the A rows on a GPU, the CPU rows without one
   widekernel bench A1 B --dtypes bf16 --layouts contiguous --output record.json
   widekernel bench S                     separable convolution, forward and backward
+  widekernel bench D                     DCNv4, forward and backward
   widekernel bench sweep                 ordinary shapes, against plain PyTorch
   widekernel bench --shape 8,96,56,56 --kernel 51x5
+  widekernel bench --shape 2,64,200,320 --groups 4 --tune    DCNv4, after a search for its launch settings
   widekernel bench --models              RepLKNet-31B, training step and inference
   widekernel bench --models convnext_tiny --modes training --layouts channels_last
   widekernel bench --models x3d_m replknet3d_31b --modes training --backends custom torch
@@ -36,11 +40,14 @@ The exit status is 1 if anything fails or disagrees. A missed target leaves it 0
 # Seconds of timed runs for one measurement.
 GPU_OPERATOR_BUDGET, WALL_CLOCK_BUDGET = 0.05, 1.0
 
+_DCNV4_OPTIONS = ("padding", "dilation", "offset_scale", "offset_range", "remove_center")
+
 
 class _Suite(NamedTuple):
     jobs: list[tuple[str, Callable[[], Cell]]]  # each with its label in the table
     columns: Sequence[table.Column]
     method: dict[str, Any]
+    tunes: Sequence[tuple[rows.DeformableRow, str]] = ()  # with a dtype each
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,6 +61,8 @@ def main(argv: list[str]) -> int:
         options = parser.parse_args(argv)
         try:
             device = _device(options.device)
+            if options.interpolation or options.models is not None:
+                _reject(options, ("groups", "tune", *_DCNV4_OPTIONS), "is for operators only")
             if options.interpolation:
                 suite = _interpolation_suite(options, device)
             else:
@@ -72,8 +81,11 @@ def main(argv: list[str]) -> int:
         "method": {**suite.method, "cudnn_benchmark": options.cudnn_benchmark, "tf32": False},
     }
     with _pytorch_settings(device, options.cudnn_benchmark):
+        tuned_well = [tuning.tune_and_report(row, dtype, device) for row, dtype in suite.tunes]
         cells = _run(suite, header, options.output)
-    return int(any(measured.failure for cell in cells for measured in cell.measurements.values()))
+    return int(
+        not all(tuned_well) or any(measured.failure for cell in cells for measured in cell.measurements.values())
+    )
 
 
 def _run(suite: _Suite, header: dict[str, Any], output: Path | None) -> list[Cell]:
@@ -96,15 +108,26 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> _Suite
     _reject(options, ("modes", "batch_size", "image_size", "frames"), "needs --models")
     on_gpu = device.type == "cuda"
     chosen = rows.select_rows(options.rows)
+    if not options.groups:
+        _reject(options, _DCNV4_OPTIONS, "needs --groups")
     if options.shape:
-        chosen.append(_own_row(options, "bf16" if on_gpu else "fp32"))
+        chosen.append((_own_dcnv4_row if options.groups else _own_row)(options, "bf16" if on_gpu else "fp32"))
     else:
-        _reject(options, ("kernel", "stride"), "needs --shape")
+        _reject(options, ("kernel", "stride", "groups"), "needs --shape")
+    if options.tune:
+        _check_tunable(chosen, device)
     budget = options.budget or (GPU_OPERATOR_BUDGET if on_gpu else WALL_CLOCK_BUDGET)
 
     jobs: list[tuple[str, Callable[[], Cell]]] = []
     chosen = chosen or rows.GROUPS["A" if on_gpu else "CPU"]
+    dcnv4, tunes = deformable.Rows(device, budget), []
     for row in chosen:
+        if isinstance(row, rows.DeformableRow):  # has one layout
+            tunes += [(row, dtype) for dtype in options.dtypes or row.dtypes if options.tune]
+            for dtype, name in itertools.product(options.dtypes or row.dtypes, deformable.RESULTS):
+                backends = options.backends or _backends_for(row, device)
+                jobs.append((f"{row.name} {name}", functools.partial(dcnv4.measure, row, name, dtype, backends)))
+            continue
         for dtype, layout in itertools.product(options.dtypes or row.dtypes, options.layouts or row.layouts):
             arguments = (dtype, layout, options.backends or _backends_for(row, device), device, budget)
             if isinstance(row, rows.Row):
@@ -113,15 +136,24 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> _Suite
             for name in separable.RESULTS:
                 jobs.append((f"{row.name} {name}", functools.partial(separable.measure_pass, row, name, *arguments)))
     kinds = {type(row) for row in chosen}
-    methods = {rows.Row: operators.METHOD, rows.SeparableRow: separable.METHOD}
+    methods = {rows.Row: operators.METHOD, rows.SeparableRow: separable.METHOD, rows.DeformableRow: deformable.METHOD}
     work = " ".join(text for kind, text in methods.items() if kind in kinds)
     clock = timing.DEVICE_METHOD if on_gpu else timing.WALL_METHOD
     columns = table.OPERATOR_COLUMNS if rows.Row in kinds else table.SEPARABLE_COLUMNS
-    return _Suite(jobs, columns, {"work": work, "clock": clock, "budget_seconds": budget})
+    return _Suite(jobs, columns, {"work": work, "clock": clock, "budget_seconds": budget}, tunes)
 
 
-def _backends_for(row: rows.Row | rows.SeparableRow, device: torch.device) -> tuple[str, ...]:
-    if isinstance(row, rows.SeparableRow):
+def _check_tunable(chosen: Sequence[rows.AnyRow], device: torch.device) -> None:
+    if not chosen or not all(isinstance(row, rows.DeformableRow) for row in chosen):
+        raise ValueError("--tune is for DCNv4 only: name D rows, or give --shape and --groups")
+    if obstacle := gpu.obstacle(device):
+        raise ValueError(f"--tune needs a GPU that the kernels run on, but {obstacle}")
+    if obstacle := cache.write_obstacle():
+        raise ValueError(f"--tune cannot write to {cache.folder()} ({obstacle}); set WIDEKERNEL_CACHE_DIR")
+
+
+def _backends_for(row: rows.AnyRow, device: torch.device) -> tuple[str, ...]:
+    if not isinstance(row, rows.Row):
         return ("custom", "torch")  # cuDNN has no such operator
     return ("auto", "custom", "torch") if row in rows.GROUPS["sweep"] else _usual_backends(device)
 
@@ -141,6 +173,27 @@ def _own_row(options: argparse.Namespace, dtype: str) -> rows.Row:
     kernel, stride = per_axis("kernel", options.kernel), per_axis("stride", options.stride or (1,))
     name = "{}-k{}-s{}".format(*("x".join(map(str, sizes)) for sizes in (options.shape, kernel, stride)))
     return rows.Row(name, options.shape, kernel, stride, (dtype,))
+
+
+def _own_dcnv4_row(options: argparse.Namespace, dtype: str) -> rows.DeformableRow:
+    if len(options.shape) != 4:
+        raise ValueError(f"with --groups, --shape takes N,C,H,W, got {len(options.shape)} numbers")
+
+    def pair(name: str, default: tuple[int, ...]) -> tuple[int, ...]:
+        sizes = getattr(options, name) or default
+        if len(sizes) > 2:
+            raise ValueError(f"--{name} takes 1 or 2 numbers, got {len(sizes)}")
+        return sizes * (2 // len(sizes))
+
+    kernel, stride, dilation = pair("kernel", (3,)), pair("stride", (1,)), pair("dilation", (1,))
+    padding = pair("padding", tuple(step * (taps - 1) // 2 for step, taps in zip(dilation, kernel, strict=True)))
+    scale = 1.0 if options.offset_scale is None else options.offset_scale
+    checked = checked_options(kernel, stride, padding, dilation, options.groups, scale, options.remove_center)
+    batch, channels, height, width = options.shape
+    name = f"{batch}x{channels}x{height}x{width}-g{options.groups}"
+    row = rows.DeformableRow(name, (batch, height, width, channels), checked, dtypes=(dtype,))
+    _ = row.geometry  # a shape that does not suit the options should fail before the work
+    return row._replace(offset_range=options.offset_range or row.offset_range)
 
 
 def _network_suite(options: argparse.Namespace, device: torch.device) -> _Suite:
@@ -237,11 +290,15 @@ def _sizes(text: str) -> tuple[int, ...]:
     return tuple(_count(part.strip()) for part in re.split("[,x]", text))
 
 
-def _seconds(text: str) -> float:
+def _paddings(text: str) -> tuple[int, ...]:
+    return tuple(0 if part.strip() == "0" else _count(part.strip()) for part in re.split("[,x]", text))
+
+
+def _positive(text: str, unit: str = "seconds") -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
+    raise argparse.ArgumentTypeError(f"expected a positive number of {unit}, got {text!r}")
 
 
 def _parser() -> _Parser:
@@ -258,7 +315,7 @@ def _parser() -> _Parser:
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
     budgets = f"{GPU_OPERATOR_BUDGET:g} for operators on a GPU, else {WALL_CLOCK_BUDGET:g}"
     repeats = f"{timing.MIN_REPEATS} to {timing.MAX_REPEATS} runs"
-    add("--budget", type=_seconds, metavar="SECONDS", help=f"per measurement, within {repeats}; default: {budgets}")
+    add("--budget", type=_positive, metavar="SECONDS", help=f"per measurement, within {repeats}; default: {budgets}")
     add("--cudnn-benchmark", action="store_true", help="let cuDNN search for algorithms, which can take minutes")
     add("--output", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--commit", help="the commit to record, for a copy without its .git")
@@ -268,6 +325,16 @@ def _parser() -> _Parser:
     add("--shape", type=_sizes, help="your own input, N,C,H,W or N,C,T,H,W")
     add("--kernel", type=_sizes, help="its kernel, such as 31 or 51x5; the padding is half of it")
     add("--stride", type=_sizes, help="its stride; default: 1")
+
+    add = parser.add_argument_group("DCNv4").add_argument
+    add("--groups", type=_count, help="makes --shape that of a DCNv4 call, with a default --kernel of 3")
+    add("--padding", type=_paddings, help="default: half the dilated kernel")
+    add("--dilation", type=_sizes, help="default: 1")
+    add("--offset-scale", type=float, help="default: 1")
+    add("--remove-center", action="store_true", help="leave out the kernel's middle point")
+    pixels = functools.partial(_positive, unit="pixels")
+    add("--offset-range", type=pixels, metavar="PIXELS", help="how large the random offsets get; default: 2")
+    add("--tune", action="store_true", help="first search for the best launch settings, and keep them in the cache")
 
     add = parser.add_argument_group("whole models").add_argument
     add("--models", nargs="*", metavar="NAME", help="ours or timm's; default: replknet_31b, on a CPU replknet_nano")

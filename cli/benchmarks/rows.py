@@ -2,8 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
+from ...ops.dcnv4 import arguments
+from ...ops.dcnv4.geometry import Geometry, Options, padded_columns, point_count
 from .cells import LAYOUTS, Target
 
 HALVES = ("fp16", "bf16")
@@ -50,6 +53,39 @@ class SeparableRow(NamedTuple):
         return dict.fromkeys(("custom", "auto"), Target(milliseconds))
 
 
+class DeformableRow(NamedTuple):
+    """A DCNv4 call. Its targets are either milliseconds on an H100 or H200, forward and backward, or a yardstick."""
+
+    name: str
+    shape: tuple[int, ...]  # N, H, W, C
+    options: Options
+    milliseconds: tuple[float, float] | None = None
+    yardstick: "tuple[DeformableRow, float] | None" = None  # a multiple of that row's time for each output element
+    offset_range: float = 2.0  # offsets are uniform up to this, either way
+    dtypes: tuple[str, ...] = HALVES
+
+    @property
+    def geometry(self) -> Geometry:
+        columns = padded_columns(self.options.groups, point_count(self.options.kernel, self.options.remove_center))
+        offset_mask_shape = (self.shape[0], *arguments.output_size(self.shape[1:3], self.options), columns)
+        return arguments.checked_geometry(self.shape, offset_mask_shape, self.options)
+
+    @property
+    def output_elements(self) -> int:
+        return prod(self.geometry.output_shape)
+
+
+AnyRow = Row | SeparableRow | DeformableRow
+
+
+def _deformable_row(name: str, pixels: tuple[int, ...], groups: int, channels: int, *targets: float) -> DeformableRow:
+    row = DeformableRow(name, (*pixels, groups * channels), Options((3, 3), (1, 1), (1, 1), (1, 1), groups, 2.0, False))
+    return row._replace(milliseconds=(targets[0], targets[1])) if targets else row._replace(yardstick=(_D2, 1.5))
+
+
+_D2: DeformableRow = _deformable_row("D2", (64, 56, 56), 4, 16, 0.095, 0.44)
+
+
 def _gpu_row(
     name: str, shape: tuple[int, ...], kernel: tuple[int, ...], milliseconds: float, stride: tuple[int, ...] = ()
 ) -> Row:
@@ -69,7 +105,7 @@ def _sweep_row(batch: int, size: tuple[int, int], kernel: int, stride: int) -> R
     return Row(name, (batch, 64, *size), (kernel,) * 2, (stride,) * 2, ("bf16",), LAYOUTS, "cuda", times_torch=ratios)
 
 
-GROUPS: dict[str, list[Row | SeparableRow]] = {
+GROUPS: dict[str, list[AnyRow]] = {
     "A": [  # RepLKNet's layers
         _gpu_row("A1", (64, 384, 32, 32), (31, 31), 0.28),
         _gpu_row("A2", (64, 128, 56, 56), (31, 31), 0.43),
@@ -103,6 +139,15 @@ GROUPS: dict[str, list[Row | SeparableRow]] = {
         SeparableRow("S2", (16, 3, 128, 128), (0.16, 0.42), (0.08, 0.20)),
         SeparableRow("S3", (8, 4, 256, 448), (0.65, 1.8), (0.28, 0.75)),
     ],
+    "D": [  # DCNv4
+        _deformable_row("D1", (64, 56, 56), 4, 32, 0.15, 0.85),
+        _D2,
+        _deformable_row("D3", (64, 32, 32), 4, 16, 0.035, 0.15),
+        _deformable_row("D4", (64, 28, 28), 8, 32, 0.08, 0.42),
+        _deformable_row("D-512x256", (2, 512, 256), 4, 16),
+        _deformable_row("D-80-groups", (16, 28, 28), 80, 16),
+        _deformable_row("D-20-channels", (64, 56, 56), 4, 20),
+    ],
     "CPU": [
         _cpu_row("CPU1", (8, 128, 56, 56), 31),
         _cpu_row("CPU2", (8, 256, 28, 28), 29),
@@ -115,7 +160,7 @@ GROUPS: dict[str, list[Row | SeparableRow]] = {
 }
 
 
-def select_rows(names: Sequence[str]) -> list[Row | SeparableRow]:
+def select_rows(names: Sequence[str]) -> list[AnyRow]:
     """Takes the names of rows and of groups, in either case."""
     known = {row.name.lower(): [row] for rows in GROUPS.values() for row in rows}
     known |= {group.lower(): rows for group, rows in GROUPS.items()}

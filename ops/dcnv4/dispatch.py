@@ -8,11 +8,11 @@ from torch import Tensor
 from .. import backends, layout
 from ..backends import Decision
 from ..runtime.errors import KernelError
-from . import cpu, definition
+from . import cpu, cuda, definition
 from .geometry import Geometry
 
 # By device type. Each has `obstacle`, and `forward` and `backward` as the definition has.
-_KERNELS: dict[str, Any] = {"cpu": cpu}
+_KERNELS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
 
 
 def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Decision:

@@ -1,6 +1,7 @@
 """Which CUDA kernel runs a pass of DCNv4, and how it is launched. Nothing here needs a GPU."""
 
 import struct
+from functools import lru_cache
 from math import ceil, gcd, prod
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from .geometry import Geometry, Sizes
 PASSES = ("forward", "offset_gradient", "value_gradient")
 FLOATS, EXPONENTS, INTEGERS = range(3)  # the stages of sink.cuh
 
-_KERNELS = Path(__file__).parent / "kernels"
+KERNELS = Path(__file__).parent / "kernels"
 _DIRECT_THREADS = 256
 
 
@@ -49,6 +50,7 @@ class Tiling(NamedTuple):
         return 32 * ceil_div(self.height * self.width, 32)
 
 
+@lru_cache(maxsize=4096)
 def launch(task: Task, tiling: Tiling | None, stage: int = FLOATS) -> Launch:
     """Without a tiling, that of the direct kernel."""
     settings = {"stage": stage} if task.name == "value_gradient" else {}
@@ -57,13 +59,23 @@ def launch(task: Task, tiling: Tiling | None, stage: int = FLOATS) -> Launch:
 
 def from_fixed_point(geometry: Geometry, dtype: torch.dtype) -> Launch:
     full_blocks, last = divmod(prod(geometry.value_shape) - 1, _DIRECT_THREADS)
-    variant = Variant(_KERNELS / "dcnv4_from_fixed_point.cu", (("ELEMENT", ELEMENTS[dtype]),))
+    variant = Variant(KERNELS / "dcnv4_from_fixed_point.cu", (("ELEMENT", ELEMENTS[dtype]),))
     return Launch(variant, (full_blocks + 1, 1, 1), _DIRECT_THREADS, 0, (last + 1, _sum_bits(geometry)))
+
+
+def source(family: str, name: str) -> Path:
+    return KERNELS / f"dcnv4_{family}_{name}.cu"
 
 
 def parts(task: Task, tiling: Tiling) -> int:
     """How many rounds or blocks a group's channels take."""
     return ceil_div(task.geometry.group_channels, tiling.units * task.unit)
+
+
+def blocks(task: Task, tiling: Tiling) -> int:
+    geometry = task.geometry
+    per_tile = geometry.groups * (parts(task, tiling) if task.name == "value_gradient" else 1)
+    return geometry.batch * prod(map(ceil_div, geometry.out_size, tiling[:2])) * per_tile
 
 
 def margins(geometry: Geometry, reach: int) -> Sizes:
@@ -104,35 +116,40 @@ def _direct(task: Task, settings: dict[str, int]) -> Launch:
     per_pixel = geometry.groups * threads
     counts = (max(1, turns * _DIRECT_THREADS // per_pixel) for turns in (1, 2, 3))
     block_pixels = min(counts, key=lambda count: ceil_div(count * per_pixel, _DIRECT_THREADS) / count)
-    blocks = ceil_div(geometry.batch * prod(geometry.out_size), block_pixels)
+    grid = (ceil_div(geometry.batch * prod(geometry.out_size), block_pixels), 1, 1)
     sizes = _shape(task, Tiling(1, 1, 1, 0), vector, threads, block_pixels)
-    return Launch(_variant("direct", task, {**settings, "unroll": 1}), (blocks, 1, 1), _DIRECT_THREADS, 0, sizes)
+    return Launch(_variant("direct", task, {**settings, "unroll": 1}), grid, _DIRECT_THREADS, 0, sizes)
 
 
 def _tiled(task: Task, tiling: Tiling, settings: dict[str, int]) -> Launch:
-    geometry = task.geometry
-    blocks = geometry.batch * prod(map(ceil_div, geometry.out_size, tiling[:2])) * geometry.groups
     if task.name == "value_gradient":
-        blocks *= parts(task, tiling)
         settings = {**settings, "planes": tiling.units}
     else:
         settings = {"pieces": tiling.units, "vector": task.vector}
     settings = {**settings, "threads": 512, "blocks": 1, "unroll": 1, "magic": 1, **dict(tiling.extra)}
     sizes = _shape(task, tiling, task.vector, parts(task, tiling))
-    return Launch(_variant("tiled", task, settings), (blocks, 1, 1), tiling.threads, shared_bytes(task, tiling), sizes)
+    return Launch(
+        _variant("tiled", task, settings),
+        (blocks(task, tiling), 1, 1),
+        tiling.threads,
+        shared_bytes(task, tiling),
+        sizes,
+    )
 
 
 def _variant(family: str, task: Task, settings: dict[str, int]) -> Variant:
     height, width = task.geometry.kernel
     common = {"kernel_height": height, "kernel_width": width, "remove_center": task.geometry.remove_center}
     numbers = ((name.upper(), int(value)) for name, value in (common | settings).items())
-    return Variant(_KERNELS / f"dcnv4_{family}_{task.name}.cu", (("ELEMENT", ELEMENTS[task.dtype]), *numbers))
+    return Variant(source(family, task.name), (("ELEMENT", ELEMENTS[task.dtype]), *numbers))
 
 
 def _shape(task: Task, tiling: Tiling, vector: int, part_count: int, block_pixels: int = 0) -> Sizes:
     """The words of `Shape` in sampling.cuh."""
     geometry = task.geometry
-    sizes = struct.unpack("2i", struct.pack("d" if task.dtype == torch.float64 else "f4x", geometry.offset_scale))
+    real = "d" if task.dtype == torch.float64 else "f"
+    (rounded,) = struct.unpack(real, struct.pack(real, geometry.offset_scale))
+    sizes = tuple(memoryview(struct.pack(2 * real, rounded, geometry.offset_scale - rounded)).cast("i"))
     covered, margin = window(geometry, tiling), margins(geometry, tiling.reach)
     for axis, middle in enumerate(geometry.center):
         length, tile = geometry.out_size[axis], tiling[axis]

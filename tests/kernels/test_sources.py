@@ -10,6 +10,7 @@ import pytest
 from widekernel import ops
 from widekernel.ops.runtime import nvrtc
 
+from .dcnv4_trials import DCNV4
 from .sepconv_trials import SEPCONV
 from .table_trials import TABLE
 from .tuned_trials import TUNED
@@ -22,7 +23,9 @@ ARCHITECTURES = (80, 90, 100, 120)
 def variants():
     """By source, the first variant of each element type, layout and rank."""
     found = {}
-    for variant in (variant for trial in TUNED + TABLE + SEPCONV for variant in sorted(trial.variants(), key=str)):
+    for variant in (
+        variant for trial in TUNED + TABLE + SEPCONV + DCNV4 for variant in sorted(trial.variants(), key=str)
+    ):
         settings = dict(variant.settings)
         kind = tuple(settings.get(name) for name in ("ELEMENT", "CHANNELS_LAST", "VOLUME"))
         found.setdefault(variant.source, {}).setdefault(kind, variant)
@@ -31,7 +34,9 @@ def variants():
 
 def test_every_kernel_runs_in_the_emulator_and_on_a_gpu():
     """These trials run on both."""
-    assert {variant.source for trial in TUNED + SEPCONV for variant in trial.variants()} == set(OPS.rglob("*.cu"))
+    assert {variant.source for trial in TUNED + SEPCONV + DCNV4 for variant in trial.variants()} == set(
+        OPS.rglob("*.cu")
+    )
 
 
 def test_all_inline_ptx_is_in_one_header():

@@ -26,9 +26,8 @@ struct Axis {
 
 // Made by `_launch` in plans.py.
 struct Shape {
-  alignas(8) Real scale;
-  alignas(8) Axis down;
-  Axis across;
+  Real scale, scale_remainder;  // their sum is the scale in float64
+  Axis down, across;
   int pixels;        // of the output, in all samples
   int channels;      // of a group
   int columns;       // of `offset_mask`
@@ -51,29 +50,37 @@ struct Shape {
 __device__ __forceinline__ int round_down(f32 value) { return __float2int_rd(value); }
 __device__ __forceinline__ int round_down(f64 value) { return __double2int_rd(value); }
 
-// A displacement, scale * (grid + offset), rounded both ways. Rounding to nearest could land on a whole pixel, where
-// the offset's gradient jumps.
-struct Displacement {
-  Real low, high;
-};
-__device__ __forceinline__ Displacement displace(f32 scale, f32 grid, f32 offset) {
-  return {__fmaf_rd(scale, offset, scale * grid), __fmaf_ru(scale, offset, scale * grid)};
-}
-__device__ __forceinline__ Displacement displace(f64 scale, f64 grid, f64 offset) {
-  return {Real(scale * (grid + offset)), Real(scale * (grid + offset))};
-}
-
-// A point's position on one axis. Only the displacement is ever a float, so accuracy does not depend on the map's size.
+// A point's position on one axis. Only its displacement from the centre is ever a float, so accuracy does not depend on
+// the map's size.
 struct Coordinate {
   int floor;
   Real fraction;
   bool inside;  // less than a pixel off the map
+  bool lost;    // NaN
 
-  __device__ __forceinline__ Coordinate(const Axis& axis, int centre, Displacement displacement) {
-    const int whole = round_down(displacement.low);
-    floor = u32(centre) + u32(whole);
-    fraction = displacement.low - Real(whole);
-    inside = displacement.high > Real(-1 - centre) && displacement.low < Real(axis.input - centre);
+  __device__ __forceinline__ Coordinate(const Shape& shape, const Axis& axis, int centre, int step, Real offset) {
+    const Real grid = step * axis.dilation - axis.middle, unscaled = grid + offset;
+    Real low = shape.scale * unscaled, high = low;
+    if constexpr (same_type<Element, f32>) {
+      // A long displacement leaves too few bits for its fraction, so this gathers what was rounded away.
+      const int nearest = __float2int_rn(low);
+      const f32 rest = fma(shape.scale, unscaled, -f32(nearest)) +
+                       fma(shape.scale, offset - (unscaled - grid), shape.scale_remainder * unscaled);
+      floor = u32(centre) + u32(nearest) - (rest < 0);
+      fraction = rest + (rest < 0);
+      inside = low == low && (floor == -1 ? fraction > 0 : within(floor, axis.input));
+    } else {
+      // Rounding to nearest could land on a whole pixel, where the offset's gradient jumps.
+      if constexpr (sizeof(Element) == 2) {
+        low = __fmaf_rd(shape.scale, offset, shape.scale * grid);
+        high = __fmaf_ru(shape.scale, offset, shape.scale * grid);
+      }
+      const int whole = round_down(low);
+      floor = u32(centre) + u32(whole);
+      fraction = low - whole;
+      inside = high > Real(-1 - centre) && low < Real(axis.input - centre);
+    }
+    lost = low != low;
   }
 
   __device__ __forceinline__ Real share(int neighbour) const { return neighbour ? fraction : 1 - fraction; }
@@ -86,9 +93,7 @@ struct Point {
   __device__ __forceinline__ bool inside() const { return y.inside && x.inside; }
 
   // What a point that is not inside gives: NaN if an offset is, and otherwise 0.
-  __device__ __forceinline__ Real absence() const {
-    return y.fraction != y.fraction || x.fraction != x.fraction ? __uint_as_float(0x7fffffff) : 0;
-  }
+  __device__ __forceinline__ Real absence() const { return y.lost || x.lost ? __uint_as_float(0x7fffffff) : 0; }
 };
 
 // One output pixel in one group.
@@ -106,11 +111,8 @@ struct Site {
 
   // Point k, which is in `row` and `column` of the kernel.
   __device__ __forceinline__ Point point(const Shape& shape, const Element* record, int k, int row, int column) const {
-    const auto along = [&](const Axis& axis, int centre, int step, Element offset) {
-      return Coordinate(axis, centre, displace(shape.scale, Real(step * axis.dilation - axis.middle), widen(offset)));
-    };
-    return {along(shape.down, centre_y, row, record[2 * k + 1]), along(shape.across, centre_x, column, record[2 * k]),
-            widen(record[2 * POINTS + k])};
+    return {Coordinate(shape, shape.down, centre_y, row, widen(record[2 * k + 1])),
+            Coordinate(shape, shape.across, centre_x, column, widen(record[2 * k])), widen(record[2 * POINTS + k])};
   }
 
   __device__ __forceinline__ Point point(const Shape& shape, const Element* record, int k) const {
