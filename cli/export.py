@@ -22,9 +22,9 @@ def main(argv: list[str]) -> int:
 
     from ..training.export import check_format, export  # late, so that help and refusals do not wait for PyTorch
 
-    check_format(output)
+    check_format(output, options.fixed_size)
     classifier = open_classifier(options)
-    report = export(classifier, output, overwrite=options.overwrite)
+    report = export(classifier, output, fixed_size=options.fixed_size, overwrite=options.overwrite)
     description = classifier.description
     print(
         f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB): {description.model_name}, "
@@ -44,5 +44,6 @@ def _parser() -> Parser:
     parser = Parser("export", "Merge a classifier's branches, fold its BatchNorm, and write it out.", EXAMPLES)
     parser.add_classifier_arguments()
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=".onnx or .safetensors")
+    parser.add_argument("--fixed-size", action="store_true", help="ONNX: fix the height and width, not the batch")
     parser.add_argument("--overwrite", action="store_true", help="replace an output file that exists")
     return parser

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from .fonts import label_font
 
 DECADES = 3  # below each field's peak
 _COLOURS = ((8, 8, 24), (44, 22, 100), (130, 36, 120), (212, 72, 72), (248, 156, 40), (255, 250, 200))
@@ -51,7 +53,7 @@ def _draw_panel(sheet: Image.Image, panel: Panel, x: int, y: int) -> None:
         ImageDraw.Draw(picture).rectangle(corners, outline=colour)
     sheet.paste(picture, (x, y + _ABOVE))
 
-    draw, title_font, font = ImageDraw.Draw(sheet), ImageFont.load_default(20), ImageFont.load_default(15)
+    draw, title_font, font = ImageDraw.Draw(sheet), label_font(19), label_font(14)
     title = panel.title
     while draw.textlength(title, title_font) > _SIDE:
         title = f"...{title[4:]}"  # the end of a path tells the most
@@ -64,7 +66,7 @@ def _draw_panel(sheet: Image.Image, panel: Panel, x: int, y: int) -> None:
 
 
 def _draw_legend(sheet: Image.Image, x: int, y: int, size: int) -> None:
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    draw, font = ImageDraw.Draw(sheet), label_font(14)
     sheet.paste(_colour(np.tile(np.linspace(0, 1, _SIDE), (12, 1))), (x, y + 8))
     for decade in range(DECADES + 1):
         anchor = "rt" if decade == 0 else "lt" if decade == DECADES else "mt"

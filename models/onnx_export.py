@@ -4,14 +4,17 @@ import importlib.util
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import timm.layers.padding
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.overrides import TorchFunctionMode
 
 from ..ops import use_backend
 from .folding import TOLERANCE, difference
@@ -24,6 +27,7 @@ INPUT, OUTPUT = "images", "logits"
 MAX_BYTES = 2**31 - 2**24  # protobuf's limit on one file, less room for the graph
 # The exporter fixes any axis that it sees at length 1, as the last feature map of a small picture has.
 _TRACED_SIZE = (160, 192)
+_MOST_TERMS = 150
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ def require_onnx() -> None:
         raise RuntimeError(f"ONNX export needs {', '.join(missing)}: pip install 'widekernel[onnx]'")
 
 
-def to_onnx(classifier: TrainedClassifier, merged: nn.Module) -> OnnxGraph:
+def to_onnx(classifier: TrainedClassifier, merged: nn.Module, fixed_size: bool = False) -> OnnxGraph:
     """The graph of `merged`, which must agree with `classifier`. Its resolution is free where the model allows."""
     require_onnx()
     weight_bytes = sum(tensor.nbytes for tensor in merged.state_dict().values())
@@ -47,12 +51,12 @@ def to_onnx(classifier: TrainedClassifier, merged: nn.Module) -> OnnxGraph:
     own = height, width = classifier.input_size[-2:]
     # Odd, even and unequal sides: the graph silently drops whatever the exporter assumed about them.
     others = [(height + 33, width + 18), (height + 64, width + 37)]
-    if not any(size_refusal(classifier, size) for size in others):
+    if not fixed_size and not any(size_refusal(classifier, size) for size in others):
         try:
             traced = [max(pair) for pair in zip(own, _TRACED_SIZE, strict=True)]
             return _checked_graph(classifier, merged, traced, [(1, own), (3, others[0]), (1, others[1])], True)
         except RuntimeError as error:
-            logger.warning("the graph takes only %dx%d pictures, since with a free resolution %s", *own, error)
+            logger.warning("the graph takes only %dx%d pictures. With a free resolution, %s", *own, error)
     return _checked_graph(classifier, merged, own, [(1, own), (3, own)], False)
 
 
@@ -83,8 +87,9 @@ def _checked_graph(
 def _trace(model: nn.Module, example: Tensor, any_resolution: bool) -> Any:
     axes = {0: "batch"} | ({example.ndim - 2: "height", example.ndim - 1: "width"} if any_resolution else {})
     try:
-        with use_backend("torch"), torch.no_grad(), _quiet_exporter():
-            program = torch.export.export(model, (example,), dynamic_shapes=(dict.fromkeys(axes, Dim.DYNAMIC),))
+        with use_backend("torch"), torch.no_grad(), _quiet_exporter(), _simple_same_padding():
+            with _GiveUpOnHardSizes():
+                program = torch.export.export(model, (example,), dynamic_shapes=(dict.fromkeys(axes, Dim.DYNAMIC),))
             converted: Any = torch.onnx.export(
                 program, input_names=[INPUT], output_names=[OUTPUT], opset_version=OPSET, dynamo=True, verbose=False
             )
@@ -119,6 +124,45 @@ def _run(content: bytes, inputs: list[Tensor]) -> list[Tensor]:
         return [torch.from_numpy(session.run([OUTPUT], {INPUT: input.cpu().numpy()})[0]) for input in inputs]
     except Exception as error:  # its errors share no base class
         raise RuntimeError(f"onnxruntime cannot run the graph: {error}") from error
+
+
+class _GiveUpOnHardSizes(TorchFunctionMode):
+    """The exporter keeps each size as a formula of the input's. On windows and long formulas it takes hours."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        reshapes = func in (Tensor.reshape, Tensor.view, torch.reshape)
+        self._check(args[1:] if reshapes else ())
+        result = func(*args, **(kwargs or {}))
+        self._check(result.shape if isinstance(result, Tensor) else ())
+        return result
+
+    def _check(self, sizes: Sequence[Any]) -> None:
+        for formula in (size.node.expr for size in sizes if isinstance(size, torch.SymInt)):
+            if len(formula.free_symbols) > 2 or _count_terms(formula) > _MOST_TERMS:
+                raise RuntimeError("it cuts the map into windows, or its sizes are too hard to follow")
+
+
+@lru_cache(256)
+def _count_terms(formula: Any) -> int:
+    return 1 + sum(map(_count_terms, formula.args))
+
+
+@contextmanager
+def _simple_same_padding() -> Iterator[None]:
+    """timm's formula for the padding of its `tf_` models would triple in length at every strided layer."""
+
+    def same_padding(length: Any, kernel_size: int, stride: int, dilation: int) -> Any:
+        # Equal to timm's, but in whole numbers and mostly without `max`, so that `length` cancels out.
+        reach = (kernel_size - 1) * dilation + 1
+        padding = (length - 1) // stride * stride + reach - length
+        return padding if reach >= stride else max(padding, 0)
+
+    original = timm.layers.padding.get_same_padding
+    timm.layers.padding.get_same_padding = same_padding  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        timm.layers.padding.get_same_padding = original
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..media.publishing import published
+from ..media.publishing import check_output, published
 from ..models import TrainedClassifier, load_model, merge_for_inference
 from ..models.checkpoint import write_safetensors
 from ..models.folding import TOLERANCE, count_norms, difference
@@ -24,25 +24,32 @@ class ExportReport:
     errors: dict[tuple[int, ...], float]  # relative L2, of the file against the unmerged model, by input shape
 
 
-def check_format(output: Path) -> None:
+def check_format(output: Path, fixed_size: bool) -> None:
     if output.suffix not in SUFFIXES:
         raise ValueError(f"the output {output} must end in {' or '.join(SUFFIXES)}")
     if output.suffix == ".onnx":
         require_onnx()
+    elif fixed_size:
+        raise ValueError(f"--fixed-size is for ONNX graphs, and the output is {output}")
 
 
-def export(classifier: TrainedClassifier, output: str | os.PathLike[str], *, overwrite: bool = False) -> ExportReport:
-    """Merge branches, fold BatchNorm, and write the format that the suffix of `output` names."""
+def export(
+    classifier: TrainedClassifier, output: str | os.PathLike[str], *, fixed_size: bool = False, overwrite: bool = False
+) -> ExportReport:
+    """Merge branches, fold BatchNorm, and write the format that the suffix of `output` names.
+
+    `fixed_size` keeps an ONNX graph to the model's own height and width.
+    """
     output = Path(output)
-    check_format(output)
+    check_format(output, fixed_size)
+    check_output(output, overwrite=overwrite)
+    merged = merge_for_inference(classifier.model, classifier.random_input(2))
+    graph = to_onnx(classifier, merged, fixed_size) if output.suffix == ".onnx" else None
     with published(output, overwrite=overwrite) as partial:
-        merged = merge_for_inference(classifier.model, classifier.random_input(2))
-        if output.suffix == ".onnx":
-            graph = to_onnx(classifier, merged)
+        if graph:
             partial.write_bytes(graph.content)
-            any_resolution, errors = graph.any_resolution, graph.errors
-        else:
-            any_resolution, errors = None, _write_checked_safetensors(classifier, merged, partial)
+        errors = graph.errors if graph else _write_checked_safetensors(classifier, merged, partial)
+    any_resolution = graph.any_resolution if graph else None
     return ExportReport(count_norms(classifier.model), count_norms(merged), any_resolution, errors)
 
 
