@@ -17,6 +17,7 @@ from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
 from ..ops import use_backend
+from .clip_resnet import WindowAverage
 from .folding import TOLERANCE, difference
 from .trained import TrainedClassifier, size_refusal
 
@@ -51,6 +52,8 @@ def to_onnx(classifier: TrainedClassifier, merged: nn.Module, fixed_size: bool =
     own = height, width = classifier.input_size[-2:]
     # Odd, even and unequal sides: the graph silently drops whatever the exporter assumed about them.
     others = [(height + 33, width + 18), (height + 64, width + 37)]
+    # A head's window shrinks to fit, and the graph would keep the choice that it made at the traced size.
+    fixed_size = fixed_size or any(isinstance(layer, WindowAverage) for layer in merged.modules())
     if not fixed_size and not any(size_refusal(classifier, size) for size in others):
         try:
             traced = [max(pair) for pair in zip(own, _TRACED_SIZE, strict=True)]

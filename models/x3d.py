@@ -137,8 +137,9 @@ def _build(variant: str, pretrained: bool, kwargs: dict[str, Any], **shape: Any)
 
 @register_model
 def x3d_nano(pretrained: bool = False, **kwargs: Any) -> X3D:
-    """Ours: X3D with five blocks and a narrow head, which trains on a CPU."""
-    return _build("x3d_nano", pretrained, kwargs, depths=(1, 2, 1, 1), head_width=256, drop_rate=0.0)
+    """Ours: X3D with five narrow blocks, which trains on a CPU."""
+    shape = {"widths": (16, 32, 48, 64), "depths": (1, 2, 1, 1), "head_width": 256, "drop_rate": 0.0}
+    return _build("x3d_nano", pretrained, kwargs, **shape)
 
 
 @register_model

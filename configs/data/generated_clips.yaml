@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 name: generated_clips
-batch_size: 32
+batch_size: 16
 num_workers: 0
 frames: 8
 image_size: 32
