@@ -15,6 +15,7 @@ Triple = tuple[int, int, int]  # frames, height, width
 
 # Residual branches start weak, as in RepLKNet.
 BRANCH_GAIN = 0.1
+_HEAD = "5"  # its place in `blocks`, which weight records name, however few stages there are
 
 
 class Foldable(Mergeable):
@@ -135,22 +136,25 @@ class ClipResNet(StagedClassifier):
         self.head_hidden_size = pooled_width
         for index, stage in enumerate(self.feature_info, 1):
             stage["module"] = f"blocks.{index}"
-        self.blocks: Any = nn.ModuleList([stem, *stages, nn.ModuleDict({"pool": pool})])
+        body = {str(index): layer for index, layer in enumerate([stem, *stages])}
+        if _HEAD in body:
+            raise ValueError(f"widths may list up to four stages, got {widths}")
+        self.blocks: Any = nn.ModuleDict(body | {_HEAD: nn.ModuleDict({"pool": pool})})
         self.reset_classifier(num_classes, global_pool)
 
     @property
     def stages(self) -> list[nn.Module]:  # type: ignore[override]
-        return list(self.blocks)[1:-1]
+        return list(self.blocks.values())[1:-1]
 
     @property
     def head(self) -> nn.Module:  # type: ignore[override]
-        return self.blocks[-1]["proj"]
+        return self.blocks[_HEAD]["proj"]
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         like = next(self.parameters())
         self.num_classes = num_classes
         pool_type: Any = self.global_pool.pool_type if global_pool is None else global_pool
-        self.global_pool, self.blocks[-1]["proj"] = create_classifier(
+        self.global_pool, self.blocks[_HEAD]["proj"] = create_classifier(
             self.head_hidden_size, num_classes, pool_type, device=like.device, dtype=like.dtype
         )
 
@@ -158,7 +162,7 @@ class ClipResNet(StagedClassifier):
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
         if prune_head:
-            self.blocks[-1]["pool"] = nn.Identity()
+            self.blocks[_HEAD]["pool"] = nn.Identity()
         return super().prune_intermediate_layers(indices, prune_norm, prune_head)
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
@@ -166,13 +170,14 @@ class ClipResNet(StagedClassifier):
         return {"stem": r"^blocks\.0\.", "blocks": stage if coarse else stage + r"res_blocks\.(\d+)"}
 
     def _run_stage(self, index: int, x: Tensor) -> Tensor:
-        return self.blocks[index + 1](x if index > 0 else self.blocks[0](check_clips(x)))
+        return self.stages[index](x if index > 0 else self.blocks["0"](check_clips(x)))
 
     def _keep_stages(self, count: int) -> None:
-        del self.blocks[count + 1 : -1]
+        for key in list(self.blocks)[count + 1 : -1]:
+            del self.blocks[key]
 
     def _pool(self, x: Tensor) -> Tensor:
-        return pool_clips(self.global_pool, self.blocks[-1]["pool"](x))
+        return pool_clips(self.global_pool, self.blocks[_HEAD]["pool"](x))
 
 
 def kinetics_record(size: int, test_size: int, file: str | None = None, **fields: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ MIN_FRAMES = 4
 TRAINING_CLIPS, VALIDATION_CLIPS = 2048, 400
 
 _HEIGHT, _WIDTH = 48, 64
-_SPEED = (1.5, 3.0)  # pixels from one position to the next
+_SPEED = (1.0, 2.0)  # pixels from one position to the next
 _SLOPE = 0.5  # the most that the path rises or falls for each pixel across
 
 
@@ -40,7 +40,7 @@ class GeneratedClip:
     def frames(self, indices: Sequence[int]) -> Iterator[Tensor]:
         generator = torch.Generator().manual_seed(self.seed)
         pace, slope, cover, *details = torch.rand(5, generator=generator).tolist()
-        back, front = (_texture(generator, grain=1 + 1.5 * detail) for detail in details)
+        back, front = (_texture(generator, grain=1.5 + 1.5 * detail) for detail in details)
         shapes = _noise(generator, 1, grain=6) > 0.6 * cover - 0.3
         across = _SPEED[0] + pace * (_SPEED[1] - _SPEED[0])
         down = across * _SLOPE * (2 * slope - 1)
