@@ -14,7 +14,6 @@ from torch import Tensor
 LAYERS = 4  # a background and three shapes
 _KNOTS = 25  # along a side of the grid on which motion is worked out
 _FASTEST = 0.4  # a typical step of the fastest samples, as a share of the frame's side
-_SHAKE = 0.45  # pixels by which a moving layer typically strays from its path in the middle frame
 
 
 class Samples(NamedTuple):
@@ -49,8 +48,7 @@ def generate(textures: Tensor, count: int, size: int, dice: Dice, midpoints: boo
     """`textures` is (M, 3, T, T), 8-bit. Positions below are complex numbers, with the frame spanning -1 to 1."""
     side = textures.shape[-1]
     time = 0.5 + dice.uniform(-0.45, 0.45, count) * dice.chance(0 if midpoints else 0.4, count)
-    filmed = dice.chance(0.6, count, 1, 1, 1, 1)  # these shake and have grain; the rest are as clean as animation
-    places, velocity = _move(time, filmed, size, dice)
+    places, velocity = _move(time, size, dice)
 
     shape = (count, LAYERS, 1, 1, 1)
     view = torch.polar(dice.log_uniform(0.7, 1.1, *shape) * size / side, _angles(dice, *shape))
@@ -69,10 +67,10 @@ def generate(textures: Tensor, count: int, size: int, dice: Dice, midpoints: boo
     for layer in range(1, LAYERS):
         frames = frames.lerp(colours[:, layer], cover[:, layer])
         motion = torch.where(cover[:, layer, 1] > 0.5, motions[:, layer], motion)
-    return Samples(_film(frames, time, filmed, dice), time, motion)
+    return Samples(_film(frames, time, dice), time, motion)
 
 
-def _move(time: Tensor, filmed: Tensor, size: int, dice: Dice) -> tuple[Tensor, Tensor]:
+def _move(time: Tensor, size: int, dice: Dice) -> tuple[Tensor, Tensor]:
     """For each layer and frame, where each knot's content lies at `time`; and each layer's velocity at the knots."""
     count = len(time)
     sample, layer = (count, 1, 1, 1, 1), (count, LAYERS, 1, 1, 1)
@@ -96,9 +94,6 @@ def _move(time: Tensor, filmed: Tensor, size: int, dice: Dice) -> tuple[Tensor, 
     places = knots - elapsed * slide
     for _ in range(4):  # solves place + elapsed * velocity(place) = knot
         places = knots - elapsed * velocity(places)
-    # Real motion is never quite steady, and two frames cannot tell how it strayed.
-    step = torch.hypot(slide.real, slide.imag) * (size / 2)
-    places[:, :, 1:2] += _points(dice, _SHAKE * 2 / size, *layer) * step.tanh() * filmed
     return places, velocity(knots)
 
 
@@ -127,12 +122,12 @@ def _recolour(textures: Tensor, dice: Dice) -> Tensor:
     return torch.baddbmm(dice.normal(0.06, count, 1, 1), mixing / 255, textures.flatten(2).float()).view(textures.shape)
 
 
-def _film(frames: Tensor, time: Tensor, filmed: Tensor, dice: Dice) -> Tensor:
+def _film(frames: Tensor, time: Tensor, dice: Dice) -> Tensor:
     """Drifting exposure, sensor noise and 8 bits."""
     count, each = len(frames), (len(frames), 1, 1, 1, 1)
     moments = torch.stack((torch.zeros_like(time), time, torch.ones_like(time)), 1).view(count, 3, 1, 1, 1)
     exposure = 1 + moments * dice.normal(0.03, *each) * dice.chance(0.3, *each)
-    grain = dice.log_uniform(0.001, 0.015, *each) * filmed
+    grain = dice.log_uniform(0.001, 0.015, *each) * dice.chance(0.5, *each)
     noisy = (frames * exposure).addcmul_(dice.normal(1, *frames.shape), grain)
     return noisy.clamp_(0, 1).mul_(255).round_().div_(255)
 
