@@ -17,6 +17,7 @@ from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
 from ..ops import use_backend
+from ..ops.dcnv4 import onnx_form
 from .clip_resnet import WindowAverage
 from .folding import TOLERANCE, difference
 from .trained import TrainedClassifier, size_refusal
@@ -91,10 +92,16 @@ def _trace(model: nn.Module, example: Tensor, any_resolution: bool) -> Any:
     axes = {0: "batch"} | ({example.ndim - 2: "height", example.ndim - 1: "width"} if any_resolution else {})
     try:
         with use_backend("torch"), torch.no_grad(), _quiet_exporter(), _simple_same_padding():
-            with _GiveUpOnHardSizes():
+            with _GiveUpOnHardSizes(), onnx_form.keep_operator():
                 program = torch.export.export(model, (example,), dynamic_shapes=(dict.fromkeys(axes, Dim.DYNAMIC),))
             converted: Any = torch.onnx.export(
-                program, input_names=[INPUT], output_names=[OUTPUT], opset_version=OPSET, dynamo=True, verbose=False
+                program,
+                input_names=[INPUT],
+                output_names=[OUTPUT],
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+                custom_translation_table={torch.ops.widekernel.dcnv4.default: onnx_form.translate},
             )
     except Exception as error:  # the exporter has many kinds, with pages of advice for its own developers
         cause = error.__cause__ or error

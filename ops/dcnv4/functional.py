@@ -8,7 +8,7 @@ from .. import backends, layout
 from ..depthwise.arguments import PerAxis, check_alike
 from ..depthwise.eager import is_unwatched
 from ..modes import autocast, is_exporting, is_transformed
-from . import arguments, definition, eager, operator
+from . import arguments, definition, eager, onnx_form, operator
 from .geometry import Options
 
 
@@ -45,7 +45,7 @@ def dcnv4(
     if is_transformed():
         circumstance = "torch.func or forward-mode differentiation"
         return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, circumstance)
-    if is_exporting() and backend != "custom":
+    if is_exporting() and backend != "custom" and not onnx_form.export.keeps_operator:
         return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, "torch.export")
     if not is_compiling and is_unwatched(value) and is_unwatched(offset_mask) and not value.is_meta:
         output = eager.dcnv4(value, offset_mask, given, backend)

@@ -154,6 +154,18 @@ def test_nan_and_inf_show_and_stay_in_their_sample_and_channels(operand, poison,
         assert_close_to_exact(got, want, dtype, name)
 
 
+@pytest.mark.parametrize("group_channels", [3, 12])
+def test_a_group_of_nans_leaves_the_groups_beside_it(group_channels, backend, device):
+    case = Case(groups=3, group_channels=group_channels)
+    tensors = draw(case, device=device)
+    wanted = exact(tensors, case)
+    tensors[0][..., group_channels : 2 * group_channels] = torch.nan
+    for name, got, want in zip(NAMES, passes(ops.dcnv4, tensors, groups=3, backend=backend), wanted, strict=True):
+        width = 27 if name == "grad_offset_mask" else group_channels
+        got[..., width : 2 * width] = want[..., width : 2 * width] = 0
+        assert_close_to_exact(got, want, torch.float32, name)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_nan_offset_shows_in_its_output_and_its_points_gradients(axis, dtype, backend, device):

@@ -12,7 +12,6 @@
 //
 // Each entry point returns 0 if memory ran out.
 
-#include "buffer.h"
 #include "cpu_points.h"
 
 namespace {
@@ -47,7 +46,7 @@ INLINE void scatter(const Geometry& g, const Point* points, const Element* grad,
 
 // Writes the group's part of one pixel's `grad_offset_mask`.
 INLINE void point_gradients(const Geometry& g, const Point* points, const Element* grad, const Element* value,
-                            Real* result) {
+                            const Element* end, Real* result) {
   const i64 channels = g.channels();
   for (i64 k = 0; k < g.points; ++k) {
     const Point& point = points[k];
@@ -60,7 +59,7 @@ INLINE void point_gradients(const Geometry& g, const Point* points, const Elemen
     each_vector(g.group_channels, [&](i64 first, int count) __attribute__((always_inline)) {
       const Lanes lanes = load_first(grad + first, count);
       point.each_neighbour(g, [&](int corner, i64 pixel, Real) __attribute__((always_inline)) {
-        products[corner] += lanes * load_first(value + pixel * channels + first, count);
+        products[corner] += lanes * load_first(value + pixel * channels + first, count, end);
       });
     });
     const Real x = point.x, y = point.y, factor = Real(g.offset_scale) * point.weight;
@@ -75,6 +74,7 @@ INLINE void point_gradients(const Geometry& g, const Point* points, const Elemen
 
 EXPORT int forward(const Threads& threads, const Geometry& g, const Tensors& tensors) {
   const i64 channels = g.channels();
+  const Element* end = tensors.value + g.batch * g.pixels() * channels;
   return run(threads, g.batch * g.y.out_size, [&](Tasks& tasks) {
     const Locator locator(g);
     if (!locator.allocated()) return false;
@@ -91,7 +91,7 @@ EXPORT int forward(const Threads& threads, const Geometry& g, const Tensors& ten
             for (const Point* point = points; point < points + g.points; ++point) {
               Lanes sum{};
               point->each_neighbour(g, [&](int, i64 pixel, Real share) __attribute__((always_inline)) {
-                sum += load_first(value + pixel * channels + first, count) * share;
+                sum += load_first(value + pixel * channels + first, count, end) * share;
               });
               total += sum * point->weight;
             }
@@ -106,6 +106,8 @@ EXPORT int forward(const Threads& threads, const Geometry& g, const Tensors& ten
 
 EXPORT int backward(const Threads& threads, const Geometry& g, const Tensors& tensors) {
   const i64 channels = g.channels(), per_group = 3 * g.points, pitch = whole_vectors(g.group_channels);
+  const i64 padding_bytes = (g.columns - per_group * g.groups) * sizeof(Element);
+  const Element* end = tensors.value + g.batch * g.pixels() * channels;
   return run(threads, g.batch * g.groups, [&](Tasks& tasks) {
     const Locator locator(g);
     const Buffer<Real> sums(tensors.grad_value ? g.pixels() * pitch : 0), gradients(whole_vectors(per_group));
@@ -123,10 +125,10 @@ EXPORT int backward(const Threads& threads, const Geometry& g, const Tensors& te
           const Element* grad = tensors.output + position * channels + group * g.group_channels;
           if (tensors.grad_value) scatter(g, points, grad, sums, pitch);
           if (!tensors.grad_offset_mask) continue;
-          point_gradients(g, points, grad, tensors.value + first_value, gradients);
+          point_gradients(g, points, grad, tensors.value + first_value, end, gradients);
           Element* target = tensors.grad_offset_mask + first_column;
           narrow(gradients, target, per_group);
-          if (group == g.groups - 1) memset(target + per_group, 0, (g.columns - per_group * g.groups) * sizeof(Element));
+          if (group == g.groups - 1) memset(target + per_group, 0, padding_bytes);
         }
       }
       for (i64 pixel = 0; tensors.grad_value && pixel < g.pixels(); ++pixel) {

@@ -3,6 +3,11 @@
 
 #include <math.h>
 
+// Groups have few channels, and would leave wider vectors partly empty.
+#if defined(__AVX512F__) && !defined(VECTOR_BYTES)
+#define VECTOR_BYTES 32
+#endif
+
 #include "buffer.h"
 #include "lanes.h"
 #include "tasks.h"
@@ -31,6 +36,15 @@ INLINE Lanes load_first(const Element* source, int count) {
   Element part[LANES];
   UNROLL for (int lane = 0; lane < LANES; ++lane) part[lane] = lane < count ? source[lane] : Element{};
   return load_lanes(part);
+}
+
+// The same, but faster wherever the tensor, which stops at `end`, has a whole vector to read.
+INLINE Lanes load_first(const Element* source, int count, const Element* end) {
+  if (count == LANES || end - source < LANES) return load_first(source, count);
+  Lanes index;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) index[lane] = lane;
+  using Mask = decltype(index < index);
+  return Lanes(Mask(load_lanes(source)) & (index < Lanes{} + Real(count)));
 }
 
 INLINE void store_first(Element* target, Lanes lanes, int count) {
