@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..ops import DepthwiseConv3d
 from .classifier import Blocks, StagedClassifier
+from .clip_norm import ClipBatchNorm
 from .clips import check_clips, clip_record, pool_clips
 from .merging import Mergeable, fold_norm
 
@@ -31,8 +32,8 @@ class Foldable(Mergeable):
             self.set_submodule(norm, fold_norm(self.get_submodule(conv), self.get_submodule(norm)))
 
 
-def pointwise(in_channels: int, out_channels: int, stride: Triple = (1, 1, 1), **factory: Any) -> nn.Conv3d:
-    return nn.Conv3d(in_channels, out_channels, 1, stride, bias=False, **factory)
+def pointwise(in_channels: int, out_channels: int, **factory: Any) -> nn.Conv3d:
+    return nn.Conv3d(in_channels, out_channels, 1, bias=False, **factory)
 
 
 class Bottleneck(Foldable):
@@ -50,13 +51,13 @@ class Bottleneck(Foldable):
     ) -> None:
         super().__init__()
         self.conv_a = pointwise(in_channels, inner, **factory)
-        self.norm_a = nn.BatchNorm3d(inner, **factory)
+        self.norm_a = ClipBatchNorm(inner, **factory)
         self.conv_b = DepthwiseConv3d(inner, inner, 3, stride, 1, bias=False, **factory)
-        norm = nn.BatchNorm3d(inner, **factory)
+        norm = ClipBatchNorm(inner, **factory)
         self.norm_b = norm if gate is None else nn.Sequential(norm, gate)
         self.act_b = activation
         self.conv_c = pointwise(inner, out_channels, **factory)
-        self.norm_c = nn.BatchNorm3d(out_channels, **factory)
+        self.norm_c = ClipBatchNorm(out_channels, **factory)
         nn.init.constant_(self.norm_c.weight, BRANCH_GAIN)
         self.pairs = (("conv_a", "norm_a"), ("conv_b", "norm_b" if gate is None else "norm_b.0"), ("conv_c", "norm_c"))
 
@@ -72,15 +73,18 @@ class ResidualBlock(Foldable):
     def __init__(self, branch: Bottleneck, drop_path: float, **factory: Any) -> None:
         super().__init__()
         old, new = branch.conv_a.in_channels, branch.conv_c.out_channels
-        stride: Any = branch.conv_b.stride
-        self.branch1_conv = pointwise(old, new, stride, **factory) if old != new or max(stride) > 1 else nn.Identity()
-        self.branch1_norm = nn.BatchNorm3d(new, **factory) if old != new else nn.Identity()
+        self.stride = branch.conv_b.stride
+        self.branch1_conv = pointwise(old, new, **factory) if old != new or max(self.stride) > 1 else nn.Identity()
+        self.branch1_norm = ClipBatchNorm(new, **factory) if old != new else nn.Identity()
         self.branch2 = branch
         self.drop_path = DropPath(drop_path)
         self.pairs = (("branch1_conv", "branch1_norm"),) if old != new else ()
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.branch1_norm(self.branch1_conv(x)) + self.drop_path(self.branch2(x))).relu_()
+        # With the stride in the convolution, cuDNN takes a slow kernel for the input's gradient.
+        frames, rows, columns = self.stride
+        kept = x[:, :, ::frames, ::rows, ::columns] if max(self.stride) > 1 else x
+        return (self.branch1_norm(self.branch1_conv(kept)) + self.drop_path(self.branch2(x))).relu_()
 
 
 class Stage(nn.Module):

@@ -12,6 +12,7 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from .classifier import check_stages, stochastic_depth_rates
+from .clip_norm import ClipBatchNorm
 from .clip_resnet import Bottleneck, ClipResNet, Foldable, ResidualBlock, Stage, WindowAverage, kinetics_record
 from .clips import build_clip_classifier
 
@@ -24,7 +25,7 @@ class Stem(Foldable):
     def __init__(self, in_chans: int, width: int, **factory: Any) -> None:
         super().__init__()
         self.conv = nn.Conv3d(in_chans, width, (3, 7, 7), (1, 2, 2), (1, 3, 3), bias=False, **factory)
-        self.norm = nn.BatchNorm3d(width, **factory)
+        self.norm = ClipBatchNorm(width, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(self.conv(x)).relu_()

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from timm.layers import make_divisible
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from ..ops import DepthwiseConv3d
 from .classifier import check_stages, stochastic_depth_rates
+from .clip_norm import ClipBatchNorm
 from .clip_resnet import (
     Bottleneck,
     ClipResNet,
@@ -37,7 +39,7 @@ class Stem(Foldable):
         spatial = nn.Conv3d(in_chans, width, (1, 3, 3), (1, 2, 2), (0, 1, 1), bias=False, **factory)
         temporal = DepthwiseConv3d(width, width, (5, 1, 1), padding=(2, 0, 0), bias=False, **factory)
         self.conv = nn.Sequential(OrderedDict(conv_t=spatial, conv_xy=temporal))
-        self.norm = nn.BatchNorm3d(width, **factory)
+        self.norm = ClipBatchNorm(width, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.conv(x)).relu_()
@@ -48,10 +50,13 @@ class SqueezeExcite(nn.Module):
         super().__init__()
         inner = make_divisible(channels * SQUEEZE_RATIO)
         squeeze, excite = nn.Conv3d(channels, inner, 1, **factory), nn.Conv3d(inner, channels, 1, **factory)
-        self.block = nn.Sequential(squeeze, nn.ReLU(inplace=True), excite, nn.Sigmoid())
+        self.block: Any = nn.Sequential(squeeze, nn.ReLU(inplace=True), excite, nn.Sigmoid())
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.block(x.mean((2, 3, 4), keepdim=True))
+        # As linear layers, which the host launches sooner than cuDNN's convolutions.
+        squeeze, _, excite, _ = self.block
+        squeezed = F.linear(x.mean((2, 3, 4)), squeeze.weight.flatten(1), squeeze.bias).relu()
+        return x * F.linear(squeezed, excite.weight.flatten(1), excite.bias).sigmoid().view(*x.shape[:2], 1, 1, 1)
 
 
 class ProjectedPool(Foldable):
@@ -63,7 +68,7 @@ class ProjectedPool(Foldable):
         super().__init__()
         inner = int(channels * EXPANSION)
         self.pre_conv = pointwise(channels, inner, **factory)
-        self.pre_norm = nn.BatchNorm3d(inner, **factory)
+        self.pre_norm = ClipBatchNorm(inner, **factory)
         self.pool = WindowAverage(window)
         self.post_conv = pointwise(inner, out_channels, **factory)
 

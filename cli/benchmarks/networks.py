@@ -33,7 +33,7 @@ _TRAINING_TARGETS = {
 
 METHOD = (
     "Random weights and images; DCNv4's offsets are of about a pixel. "
-    "Training is forward and backward under autocast, without an optimizer. Inference is "
+    "Training is forward and backward under autocast, without an optimizer or dropout. Inference is "
     "under autocast, after the model's own merging of branches and folding of BatchNorm. The first step includes "
     "compiling or loading kernels and, for the first backend, starting PyTorch's libraries. Against plain PyTorch in "
     f"the same dtype, the loss must be within {LOSS_BOUND:.0%}, and each depthwise or DCNv4 layer within twice the "
@@ -86,6 +86,9 @@ class _Network:
         if not self.training:
             model = _for_inference(model, torch.randn(CALIBRATION_IMAGES, *image_shape, device=device))
         self.model = model.to(device).train(self.training)
+        for layer in self.model.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.eval()  # on a GPU its mask depends on the dtype, which would hide any error in the logits
         if workload.layout == "channels_last":
             self.model.to(memory_format=torch.channels_last_3d if workload.frames else torch.channels_last)
         self.parameters = list(self.model.parameters())
@@ -108,7 +111,7 @@ class _Network:
 
     def first_step(self, backend: str, measurement: Measurement) -> _Outputs:
         outputs: list[_Outputs] = []
-        torch.manual_seed(1)  # the same dropout for every backend
+        torch.manual_seed(1)  # the same stochastic depth for every backend
         with ops.use_backend(backend), ops.record_backends() as ran:
             measurement.first_step_seconds = timing.wall_seconds(lambda: outputs.append(self.step()), self.device)
         measurement.ran = sorted(ran)
