@@ -74,7 +74,7 @@ def parts(task: Task, tiling: Tiling) -> int:
 
 def blocks(task: Task, tiling: Tiling) -> int:
     geometry = task.geometry
-    per_tile = geometry.groups * (parts(task, tiling) if task.name == "value_gradient" else 1)
+    per_tile = geometry.groups * (parts(task, tiling) if task.name != "offset_gradient" else 1)
     return geometry.batch * prod(map(ceil_div, geometry.out_size, tiling[:2])) * per_tile
 
 
@@ -118,7 +118,7 @@ def _direct(task: Task, settings: dict[str, int]) -> Launch:
     block_pixels = min(counts, key=lambda count: ceil_div(count * per_pixel, _DIRECT_THREADS) / count)
     grid = (ceil_div(geometry.batch * prod(geometry.out_size), block_pixels), 1, 1)
     sizes = _shape(task, Tiling(1, 1, 1, 0), vector, threads, block_pixels)
-    return Launch(_variant("direct", task, {**settings, "unroll": 1}), grid, _DIRECT_THREADS, 0, sizes)
+    return Launch(_variant("direct", task, settings), grid, _DIRECT_THREADS, 0, sizes)
 
 
 def _tiled(task: Task, tiling: Tiling, settings: dict[str, int]) -> Launch:
@@ -126,7 +126,18 @@ def _tiled(task: Task, tiling: Tiling, settings: dict[str, int]) -> Launch:
         settings = {**settings, "planes": tiling.units}
     else:
         settings = {"pieces": tiling.units, "vector": task.vector}
-    settings = {**settings, "threads": 512, "blocks": 1, "unroll": 1, "magic": 1, **dict(tiling.extra)}
+    threads = 512 if task.name == "value_gradient" else 448
+    threads = threads if tiling.units <= 2 else 320
+    unroll = task.name != "value_gradient"
+    settings = {
+        **settings,
+        "threads": threads,
+        "blocks": 2,
+        "unroll": unroll,
+        "pair": 1,
+        "order": 0,
+        **dict(tiling.extra),
+    }
     sizes = _shape(task, tiling, task.vector, parts(task, tiling))
     return Launch(
         _variant("tiled", task, settings),
@@ -156,4 +167,4 @@ def _shape(task: Task, tiling: Tiling, vector: int, part_count: int, block_pixel
         sizes += (geometry.size[axis], geometry.stride[axis], middle - geometry.padding[axis], geometry.dilation[axis])
         sizes += (middle, covered[axis], margin[axis], *divisors(length, tile, ceil_div(length, tile)))
     sizes += (geometry.batch * prod(geometry.out_size), geometry.group_channels, geometry.columns, vector)
-    return (*sizes, block_pixels, _sum_bits(geometry), *divisors(geometry.groups, part_count, covered[1] // 2), 0)
+    return (*sizes, block_pixels, _sum_bits(geometry), *divisors(geometry.groups, part_count))

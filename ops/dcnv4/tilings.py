@@ -11,7 +11,7 @@ from . import plans
 from .geometry import Geometry
 from .plans import Task, Tiling
 
-_MOST_POINTS = 128
+_MOST_POINTS = 64
 _MOST_FP32_TERMS = 8192  # points in a tile, beyond which 32-bit fixed point could miss the accuracy of fp32
 _SEARCHED = 12  # tile sizes for each reach and depth
 
@@ -34,7 +34,7 @@ def candidates(task: Task, card: Card) -> list[Tiling | None]:
 
 def fits(task: Task, tiling: Tiling, card: Card) -> bool:
     geometry = task.geometry
-    if task.dtype == torch.float64 or geometry.points > _MOST_POINTS or tiling.threads > 512:
+    if task.dtype == torch.float64 or geometry.points > _MOST_POINTS or tiling.threads > 320:
         return False
     if task.name != "value_gradient":
         suits = task.vector * task.dtype.itemsize >= 8

@@ -12,21 +12,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (k == 0) clear_padding(gradient, shape, site);
     if (!point.inside()) return Slopes(point.absence()).write(gradient + record, k);
 
-    Real dots[2][2] = {};
+    Real dots[4] = {};
     with_vector<WIDEST>(shape.vector, [&](auto vector) {
       constexpr int COUNT = decltype(vector)::VALUE;
       for (int first = 0; first < shape.channels; first += COUNT) {
         const auto upstream =
             load<Bits<Element, COUNT>>(grad_output + shape.channel_at(site.pixel, site.group) + first);
-        site.for_each_neighbour(shape, point, [&](int row, int column, i64 index) {
+        site.for_each_neighbour(shape, point, [&](int corner, i64 index) {
           const auto neighbour = load<Bits<Element, COUNT>>(value + index + first);
 #pragma unroll
-          for (int c = 0; c < COUNT; c++) dots[row][column] += widen(upstream.get(c)) * widen(neighbour.get(c));
+          for (int c = 0; c < COUNT; c++) dots[corner] += widen(upstream.get(c)) * widen(neighbour.get(c));
         });
       }
     });
-    const Real row_shares[] = {point.y.share(0), point.y.share(1)},
-               column_shares[] = {point.x.share(0), point.x.share(1)};
-    Slopes(shape.scale * point.weight, row_shares, column_shares, dots).write(gradient + record, k);
+    Slopes(shape, point, dots).write(gradient + record, k);
   });
 }

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const int channel = part * COUNT;
       const auto upstream =
           load<Bits<Element, COUNT>>(grad_output + shape.channel_at(site.pixel, site.group) + channel);
-      site.for_each_point(shape, offset_mask + shape.record_at(site.pixel, site.group), [&](int, const Point& point) {
+      site.for_each_point(shape, offset_mask + shape.record_at(site.pixel, site.group), [&](const Point& point) {
         if (point.inside()) sink.spread(shape, site, point, channel, upstream);
       });
     });

@@ -13,14 +13,13 @@ using Four = Bits<Element, 4>;
 
 // For 16-bit elements 22 bits to a term are plenty, and an addition rounds to those faster than a conversion does. The
 // bound is then the largest of the threads', of which there are at most 512. Otherwise it is their sum.
-constexpr bool SHORT_TERMS = sizeof(Element) == 2 && MAGIC;
+constexpr bool SHORT_TERMS = sizeof(Element) == 2;
 constexpr float STEPS_PER_BOUND = SHORT_TERMS ? 4e6f : 2e9f;
 static_assert(THREADS <= 512);
 
 __device__ __forceinline__ float joint_bound(float a, float b) { return SHORT_TERMS ? max(a, b) : a + b; }
 
 __device__ __forceinline__ u32 rounded_product(float a, float b) {
-  constexpr float WHOLE = 0x1.8p23f;  // floats around it are 1 apart
   return SHORT_TERMS ? __float_as_uint(fmaf(a, b, WHOLE)) - __float_as_uint(WHOLE) : __float2int_rn(a * b);
 }
 
@@ -76,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   // Weights are divided by their total and the gradient is multiplied by it, so that neither factor can overflow.
   float total_weight = 0x1p-126f;
   if (!tile.repeats) {
-    site.for_each_point(shape, tile.record(), [&](int, const Point& point) {
+    site.for_each_point(shape, tile.record(), [&](const Point& point) {
       if (point.inside()) total_weight += fabsf(point.weight);
     });
   }
@@ -102,34 +101,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 #pragma unroll
     for (int c = 0; c < CHANNELS; c++) upstream[c / 8][c % 8] *= scales[c ^ lane % 8];
     const float per_weight = 1 / total_weight;
-    site.for_each_point(shape, tile.record(), [&](int, const Point& point) {
-      if (!point.inside()) return;
-      const Pair rows = tile.rows(point), columns = tile.columns(point);
-      if (bounded && rows.near && columns.near) {
+    const auto near = [&](int, Near point) {
+      point.weight *= per_weight;
 #pragma unroll
-        for (int corner = 0; corner < 4; corner++) {
-          const float weight = point.weight * per_weight * rows.shares[corner / 2] * columns.shares[corner % 2];
+      for (int corner = 0; corner < 4; corner++) {
 #pragma unroll
-          for (int c = 0; c < CHANNELS; c++) {
-            u32* sum = reinterpret_cast<u32*>(tile.neighbour(rows, columns, corner, c / 8, c % 8));
-            atomic_add(sum, rounded_product(weight, upstream[c / 8][c % 8]));
-          }
-        }
-      } else {
-#pragma unroll 1
-        for (int c = 0; c < channels; c += 4) sink.spread(shape, site, point, first_channel + c, load<Four>(own + c));
+        for (int c = 0; c < CHANNELS; c++)
+          atomic_add(reinterpret_cast<u32*>(point.address(corner, c / 8, c % 8 * 4)),
+                     rounded_product(point.share(corner), upstream[c / 8][c % 8]));
       }
+    };
+    const PointSet far = bounded ? tile.for_each_near(near, [](int) {}) : u64(-1) >> (64 - POINTS);
+    tile.for_each_of(far, [&](int, const Point& point) {
+      if (!point.inside()) return;
+#pragma unroll 1
+      for (int c = 0; c < channels; c += 4) sink.spread(shape, site, point, first_channel + c, load<Four>(own + c));
     });
   }
   __syncthreads();
 
-  const i64 first_sum = site.input_at(shape, 0, 0) + first_channel;
-  tile.for_each_piece([&](const char* address, int piece, bool on_map, int pixel) {
+  const auto origin = [&](int piece) { return site.input_at(shape, 0, 0) + first_channel + 4 * piece; };
+  tile.for_each_piece(origin, [&](const char* address, int piece, bool on_map, i64 index) {
     const auto counts = load<Vector<int, 4>>(address);
     if (!on_map || 4 * piece >= channels || !(counts.at[0] | counts.at[1] | counts.at[2] | counts.at[3])) return;
     auto terms = load<Vector<float, 4>>(steps + 4 * piece);
 #pragma unroll
     for (int c = 0; c < 4; c++) terms.at[c] *= counts.at[c];
-    sink.add(first_sum + shape.channel_at(pixel, 0) + 4 * piece, terms);
+    sink.add(index, terms);
   });
 }

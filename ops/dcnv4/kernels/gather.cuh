@@ -14,12 +14,12 @@ using Access = Bits<Element, VECTOR>;
 struct Gather : Tile<PLANES, 16> {
   const Element* value;  // the group's first channel in the sample's first pixel
 
-  __device__ __forceinline__ Gather(const Shape& shape, const Element* values)
-      : Tile(shape, blockIdx.x), value(kept(values + site.input_at(shape, 0, 0))) {}
+  __device__ __forceinline__ Gather(const Shape& shape, const Element* values, int block)
+      : Tile(shape, block), value(kept(values + site.input_at(shape, 0, 0))) {}
 
-  __device__ __forceinline__ const Element* value_at(int pixel, int channel = 0) const {
-    return advance(value + channel, pixel, shape.groups.value * shape.channels);
-  }
+  __device__ __forceinline__ int pitch() const { return shape.groups.value * shape.channels; }
+
+  __device__ __forceinline__ const Element* value_at(int pixel) const { return advance(value, pixel, pitch()); }
 
   // The first channel of the piece that this lane keeps in `slot`.
   __device__ __forceinline__ static u32 channel(int round, int slot) {
@@ -41,46 +41,40 @@ struct Gather : Tile<PLANES, 16> {
 
   // Fills the window, and waits for all copies. A last plane with one piece has it twice, for odd and even lanes.
   __device__ __forceinline__ void stage(int round) const {
-    if (round) __syncthreads();
-    for_each_piece([&](char* address, int piece, bool on_map, int pixel) {
-      const int channel = (round * PIECES + min(piece, PIECES - 1)) * PIECE;
+    const auto channel_of = [&](int piece) { return (round * PIECES + min(piece, PIECES - 1)) * PIECE; };
+    const auto origin = [&](int piece) { return value + channel_of(piece); };
+    for_each_piece(origin, [&](char* address, int piece, bool on_map, const Element*& source) {
+      source = kept(source);
 #pragma unroll
       for (int first = 0; first < PIECE; first += VECTOR)
-        start_copy<sizeof(Access)>(address + first * sizeof(Element), value_at(pixel, channel) + first,
-                                   on_map && channel + first < shape.channels);
+        start_copy<sizeof(Access)>(address + first * sizeof(Element), source + first,
+                                   on_map && channel_of(piece) + first < shape.channels);
     });
     commit_copies();
     await_copies();
     __syncthreads();
   }
 
-  // Calls `body(row, column, slot, piece)` for all pieces of four neighbours, which count in the pairs' order.
+  // These two call `body(corner, slot, piece)` for all pieces of a point's four neighbours.
   template <class Body>
-  __device__ __forceinline__ void visit(int round, const Pair& rows, const Pair& columns, Body body) const {
+  __device__ __forceinline__ void visit(const Near& point, Body body) const {
 #pragma unroll
-    for (int plane = 0; plane < PLANES; plane++) {
-      const int count = 2 * plane + 1 < PIECES ? 2 : 1;
-      Piece pieces[4][2] = {};
-      if (rows.near && columns.near) {
+    for (int slot = 0; slot < PIECES; slot++) {
 #pragma unroll
-        for (int corner = 0; corner < 4; corner++) {
+      for (int corner = 0; corner < 4; corner++)
+        body(corner, slot, load<Piece>(point.address(corner, slot / 2, slot % 2 * 16)));
+    }
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void visit(const Point& point, int round, Body body) const {
 #pragma unroll
-          for (int i = 0; i < count; i++) pieces[corner][i] = load<Piece>(neighbour(rows, columns, corner, plane, i));
-        }
-      } else {
-#pragma unroll
-        for (int corner = 0; corner < 4; corner++) {
-          const int y = top + rows.at[corner / 2], x = left + columns.at[corner % 2];
-          const bool on_map = within(y, shape.down.input) && within(x, shape.across.input);
-#pragma unroll
-          for (int i = 0; i < count; i++)
-            pieces[corner][i] = load_piece(value_at(y * shape.across.input + x), channel(round, 2 * plane + i), on_map);
-        }
-      }
+    for (int slot = 0; slot < PIECES; slot++) {
 #pragma unroll
       for (int corner = 0; corner < 4; corner++) {
-#pragma unroll
-        for (int i = 0; i < count; i++) body(corner / 2, corner % 2, 2 * plane + i, pieces[corner][i]);
+        const int y = point.y.floor + corner / 2, x = point.x.floor + corner % 2;
+        const bool on_map = within(y, shape.down.input) && within(x, shape.across.input);
+        body(corner, slot, load_piece(value_at(y * shape.across.input + x), channel(round, slot), on_map));
       }
     }
   }

@@ -15,7 +15,6 @@ using Real = Sum<Element>;
 
 constexpr int POINTS = KERNEL_HEIGHT * KERNEL_WIDTH - REMOVE_CENTER, RECORD = 3 * POINTS;
 constexpr int CENTRE = KERNEL_WIDTH / 2 * KERNEL_HEIGHT + KERNEL_HEIGHT / 2;  // points are listed column by column
-constexpr int ROWS_UNROLLED = UNROLL > 0 ? 3 : 1, COLUMNS_UNROLLED = UNROLL > 1 ? 3 : 1;
 
 struct Axis {
   int input;  // the size of `value`
@@ -36,8 +35,6 @@ struct Shape {
   int sum_bits;      // see sink.cuh
   Divisor groups;
   Divisor parts;  // how many threads, blocks or rounds share a group's work
-  Divisor quads_across;
-  int unused;  // rounds the size up to a multiple of 8 bytes
 
   // The index of a group's first channel in `value` or in `output`.
   __device__ __forceinline__ i64 channel_at(int pixel, int group) const {
@@ -92,6 +89,9 @@ struct Point {
 
   __device__ __forceinline__ bool inside() const { return y.inside && x.inside; }
 
+  // The weight of a neighbour. They count row by row.
+  __device__ __forceinline__ Real share(int corner) const { return weight * y.share(corner / 2) * x.share(corner % 2); }
+
   // What a point that is not inside gives: NaN if an offset is, and otherwise 0.
   __device__ __forceinline__ Real absence() const { return y.lost || x.lost ? __uint_as_float(0x7fffffff) : 0; }
 };
@@ -109,28 +109,18 @@ struct Site {
     centre_x = u * shape.across.stride + shape.across.origin;
   }
 
-  // Point k, which is in `row` and `column` of the kernel.
-  __device__ __forceinline__ Point point(const Shape& shape, const Element* record, int k, int row, int column) const {
-    return {Coordinate(shape, shape.down, centre_y, row, widen(record[2 * k + 1])),
-            Coordinate(shape, shape.across, centre_x, column, widen(record[2 * k])), widen(record[2 * POINTS + k])};
-  }
-
   __device__ __forceinline__ Point point(const Shape& shape, const Element* record, int k) const {
     const u32 tap = k + (REMOVE_CENTER && k >= CENTRE);
-    return point(shape, record, k, tap % KERNEL_HEIGHT, tap / KERNEL_HEIGHT);
+    return {Coordinate(shape, shape.down, centre_y, tap % KERNEL_HEIGHT, widen(record[2 * k + 1])),
+            Coordinate(shape, shape.across, centre_x, tap / KERNEL_HEIGHT, widen(record[2 * k])),
+            widen(record[2 * POINTS + k])};
   }
 
-  // Calls `body(k, point)` for all points.
+  // Calls `body(point)` for each.
   template <class Body>
   __device__ __forceinline__ void for_each_point(const Shape& shape, const Element* record, Body body) const {
-#pragma unroll COLUMNS_UNROLLED
-    for (int column = 0; column < KERNEL_WIDTH; column++) {
-#pragma unroll ROWS_UNROLLED
-      for (int row = 0; row < KERNEL_HEIGHT; row++) {
-        const int tap = column * KERNEL_HEIGHT + row, k = tap - (REMOVE_CENTER && tap > CENTRE);
-        if (!REMOVE_CENTER || tap != CENTRE) body(k, point(shape, record, k, row, column));
-      }
-    }
+#pragma unroll 3
+    for (int k = 0; k < POINTS; k++) body(point(shape, record, k));
   }
 
   // The index of the group's first channel at an input pixel.
@@ -138,14 +128,13 @@ struct Site {
     return shape.channel_at(first_input + y * shape.across.input + x, group);
   }
 
-  // Calls `body(row, column, index)` for those of an inside point's 2x2 neighbours that the map has.
+  // Calls `body(corner, index)` for those of an inside point's 2x2 neighbours that the map has.
   template <class Body>
   __device__ __forceinline__ void for_each_neighbour(const Shape& shape, const Point& point, Body body) const {
 #pragma unroll
     for (int corner = 0; corner < 4; corner++) {
       const int y = point.y.floor + corner / 2, x = point.x.floor + corner % 2;
-      if (within(y, shape.down.input) && within(x, shape.across.input))
-        body(corner / 2, corner % 2, input_at(shape, y, x));
+      if (within(y, shape.down.input) && within(x, shape.across.input)) body(corner, input_at(shape, y, x));
     }
   }
 };
@@ -158,13 +147,17 @@ struct Slopes {
 
   // `factor` is the scale times the weight. For each neighbour, `dots` has its product with the output's gradient.
   __device__ __forceinline__ Slopes(Real factor, const Real (&row_shares)[2], const Real (&column_shares)[2],
-                                    const Real (&dots)[2][2]) {
-    const Real upper = column_shares[0] * dots[0][0] + column_shares[1] * dots[0][1];
-    const Real lower = column_shares[0] * dots[1][0] + column_shares[1] * dots[1][1];
-    x = factor * (row_shares[0] * (dots[0][1] - dots[0][0]) + row_shares[1] * (dots[1][1] - dots[1][0]));
+                                    const Real (&dots)[4]) {
+    const Real upper = column_shares[0] * dots[0] + column_shares[1] * dots[1];
+    const Real lower = column_shares[0] * dots[2] + column_shares[1] * dots[3];
+    x = factor * (row_shares[0] * (dots[1] - dots[0]) + row_shares[1] * (dots[3] - dots[2]));
     y = factor * (lower - upper);
     weight = row_shares[0] * upper + row_shares[1] * lower;
   }
+
+  __device__ __forceinline__ Slopes(const Shape& shape, const Point& point, const Real (&dots)[4])
+      : Slopes(shape.scale * point.weight, {point.y.share(0), point.y.share(1)}, {point.x.share(0), point.x.share(1)},
+               dots) {}
 
   __device__ __forceinline__ void write(Element* record, int k) const {
     record[2 * k] = narrow<Element>(x);

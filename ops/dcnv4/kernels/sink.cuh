@@ -41,11 +41,10 @@ struct Sink {
   template <int COUNT>
   __device__ __forceinline__ void spread(const Shape& shape, const Site& site, const Point& point, int channel,
                                          const Bits<Element, COUNT>& upstream) const {
-    site.for_each_neighbour(shape, point, [&](int row, int column, i64 index) {
-      const Real weight = point.weight * point.y.share(row) * point.x.share(column);
+    site.for_each_neighbour(shape, point, [&](int corner, i64 index) {
       Vector<Real, COUNT> terms;
 #pragma unroll
-      for (int c = 0; c < COUNT; c++) terms.at[c] = weight * widen(upstream.get(c));
+      for (int c = 0; c < COUNT; c++) terms.at[c] = point.share(corner) * widen(upstream.get(c));
       add(index + channel, terms);
     });
   }

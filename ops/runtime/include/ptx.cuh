@@ -128,6 +128,11 @@ __device__ __forceinline__ u32 kept(u32 value) {
   return value;
 }
 
+__device__ __forceinline__ float kept(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
 template <class T>
 __device__ __forceinline__ T* kept(T* global) {
   asm volatile("" : "+l"(global));

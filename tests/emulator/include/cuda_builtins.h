@@ -86,3 +86,7 @@ inline float __fmaf_rd(float a, float b, float c) {
   return nearest == 0 ? -0x1p-149f : __int_as_float(__float_as_int(nearest) + (nearest > 0 ? -1 : 1));
 }
 inline float __fmaf_ru(float a, float b, float c) { return -__fmaf_rd(-a, b, -c); }
+inline float __fadd_rd(float a, float b) { return __fmaf_rd(a, 1, b); }
+
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
