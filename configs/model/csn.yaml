@@ -7,4 +7,4 @@ task: video_classification
 model:
   name: csn_nano  # or csn_r101
 trainer:
-  max_epochs: 5
+  max_epochs: 4

@@ -7,4 +7,4 @@ task: video_classification
 model:
   name: x3d_nano  # or x3d_xs, x3d_s, x3d_m, x3d_l
 trainer:
-  max_epochs: 5
+  max_epochs: 4

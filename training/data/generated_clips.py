@@ -1,4 +1,4 @@
-"""Clips whose class lies in the order of their frames alone: textured shapes slide over a still texture.
+"""Clips whose class lies in the order of their frames alone: bright shapes slide over a dark, still texture.
 
 All four classes show the same positions of the shapes, so that neither one frame nor all of them shuffled tell which.
 """
@@ -17,7 +17,9 @@ MIN_FRAMES = 4
 TRAINING_CLIPS, VALIDATION_CLIPS = 2048, 400
 
 _HEIGHT, _WIDTH = 48, 64
-_SPEED = (1.0, 2.0)  # pixels from one position to the next
+# Of the background and the shapes. Without this contrast, a model takes several times as long to tell left from right.
+_LEVELS = (50, 170)
+_SPEED = (1.5, 3.0)  # pixels from one position to the next
 _SLOPE = 0.5  # the most that the path rises or falls for each pixel across
 
 
@@ -40,8 +42,10 @@ class GeneratedClip:
     def frames(self, indices: Sequence[int]) -> Iterator[Tensor]:
         generator = torch.Generator().manual_seed(self.seed)
         pace, slope, cover, *details = torch.rand(5, generator=generator).tolist()
-        back, front = (_texture(generator, grain=1.5 + 1.5 * detail) for detail in details)
-        shapes = _noise(generator, 1, grain=6) > 0.6 * cover - 0.3
+        back, front = (
+            _texture(generator, level, 1.5 + 1.5 * detail) for level, detail in zip(_LEVELS, details, strict=True)
+        )
+        shapes = _noise(generator, 1, grain=4) > 0.6 * cover - 0.3
         across = _SPEED[0] + pace * (_SPEED[1] - _SPEED[0])
         down = across * _SLOPE * (2 * slope - 1)
         for index in indices:
@@ -57,10 +61,10 @@ def _noise(generator: torch.Generator, channels: int, grain: float) -> Tensor:
     return (noise - noise.mean()) / noise.std()
 
 
-def _texture(generator: torch.Generator, grain: float) -> Tensor:
-    colour = 70 + 115 * torch.rand(3, 1, 1, generator=generator)
+def _texture(generator: torch.Generator, level: int, grain: float) -> Tensor:
+    colour = level + 40 * torch.rand(3, 1, 1, generator=generator)
     noise = _noise(generator, 4, grain)
-    return (colour + 35 * noise[:1] + 15 * noise[1:]).clamp_(0, 255).byte()
+    return (colour + 15 * noise[:1] + 8 * noise[1:]).clamp_(0, 255).byte()
 
 
 @dataclass(frozen=True)
