@@ -1,5 +1,7 @@
 """DCNv4 as a function, which takes the eager way or one that tracers can follow."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
@@ -35,7 +37,8 @@ def dcnv4(
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and has_torch_function_variadic(value, offset_mask):
         tensors = (value, offset_mask)
-        keywords = {"groups": groups, "offset_scale": offset_scale, "remove_center": remove_center, "backend": backend}
+        keywords: dict[str, Any] = {"groups": groups, "offset_scale": offset_scale, "remove_center": remove_center}
+        keywords["backend"] = backend
         return handle_torch_function(dcnv4, tensors, *tensors, kernel_size, stride, padding, dilation, **keywords)
     backend = backends.requested(backend)
     arguments.check_tensors(value, offset_mask)

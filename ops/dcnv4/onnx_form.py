@@ -42,8 +42,9 @@ def translate(
     backend: str,
 ) -> Any:
     """For `torch.onnx.export`'s `custom_translation_table`. In a new shape, 0 keeps an axis as it is."""
-    from onnxscript import FLOAT
-    from onnxscript import opset18 as op
+    from onnxscript import FLOAT, opset18
+
+    op: Any = opset18
 
     def ints(*numbers: int) -> Any:
         return op.Constant(value_ints=numbers)

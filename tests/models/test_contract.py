@@ -188,7 +188,8 @@ def test_layer_groups_rise_from_stem_to_head(model, coarse):
     by_stage = [min(group for key, group in groups.items() if key.startswith(stage)) for stage in stages]
     order = [groups[f"{model.pretrained_cfg['first_conv']}.weight"], *by_stage, groups["head.weight"]]
     assert order == sorted(set(order)) and order[0] == 0
-    assert {key.partition(".")[0] for key, group in groups.items() if group == order[-1]} <= {"norm", "conv_head", "head"}
+    last = {key.partition(".")[0] for key, group in groups.items() if group == order[-1]}
+    assert last <= {"norm", "conv_head", "head"}
 
 
 def test_gradient_checkpointing_recomputes_and_gives_the_same_gradients(model, images):
