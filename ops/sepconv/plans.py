@@ -68,29 +68,28 @@ def direct(result: str, problem: Problem) -> Launch:
     return _launch("direct_filter_gradient", problem, (8, 32), 256, 0, groups, **settings)
 
 
-def input_gradient(problem: Problem, rows: int = 4, warps: int = 4) -> Launch:
+def input_gradient(problem: Problem) -> Launch:
     down, across = problem.taps
     covered = (problem.shape[2] + down - 1, problem.shape[3] + across - 1)
     taps = ceil_div(across, ceil_div(across, _SHORT))
-    rows = 2 if problem.dtype == torch.float64 else rows
+    warps, rows = 4, 2 if problem.dtype == torch.float64 else 4
     settings = {"rows": rows, "taps": taps, "short": down <= _SHORT}
     tile = (warps * rows, 33 - taps)
     return _launch("input_gradient", problem, tile, 32 * warps, 0, problem.channel_groups, covered, **settings)
 
 
-def banded(result: str, problem: Problem, card: Card, warps: int, stages: int = 2, height: int = 0) -> Launch:
+def banded(result: str, problem: Problem, card: Card, warps: int) -> Launch:
     down, across = problem.taps
     strip = 8 * warps
     # Few classes of channels and of alignment make few variants to compile.
     channels = max(2, problem.group_channels)
     filter_vector = 8 if problem.alignment == 16 else min(2, problem.alignment // 2)
-    ring = 8 * ceil_div(down - 1 + 2 * stages, 8) * (strip - 8 + 16 * ceil_div(across + 7, 16))
-    sheet_taps = (stages if result != "vertical" else 2) * down + (stages if result != "horizontal" else 2) * across
-    shared_bytes = 2 * (8 + channels * ring + sheet_taps * (2 * strip + 8))
+    ring = 8 * ceil_div(down + 3, 8) * (strip - 8 + 16 * ceil_div(across + 7, 16))
+    shared_bytes = 2 * (8 + channels * ring + 2 * (down + across) * (2 * strip + 8))
     blocks = max(1, min(card.shared_bytes // (shared_bytes + 1024), 24 // warps))
     strips = problem.shape[0] * problem.channel_groups * ceil_div(problem.shape[3], strip)
-    height = height or _strip_height(problem.shape[2], strips, blocks * card.multiprocessors)
-    settings = {"channels": channels, "warps": warps, "stages": stages, "blocks": blocks}
+    height = _strip_height(problem.shape[2], strips, blocks * card.multiprocessors)
+    settings = {"channels": channels, "warps": warps, "blocks": blocks}
     settings |= {"input_vector": min(2, problem.input_alignment // 2), "filter_vector": filter_vector}
     if result != "output":
         settings["vertical"] = result == "vertical"

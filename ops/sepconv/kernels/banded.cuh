@@ -7,13 +7,14 @@
 // which share the input's fragments. In shared memory, a ring holds the input rows that a step reaches, and a sheet one
 // filter of a step's pixels, as [tap][row][column]. Copies run STAGES - 1 steps ahead.
 // In a fragment, g is lane / 4 and t is lane % 4.
-// Compile-time settings: those of operands.cuh, WARPS, STAGES, BLOCKS (that should fit a multiprocessor), and
+// Compile-time settings: those of operands.cuh, WARPS, BLOCKS (that should fit a multiprocessor), and
 // INPUT_VECTOR and FILTER_VECTOR (how many elements move at once).
 #pragma once
 
 #include "operands.cuh"
 
 constexpr int THREADS = 32 * WARPS, STRIP = 8 * WARPS;
+constexpr int STAGES = 2;
 // The windows of a warp's pixels, in tiles of 16x16.
 constexpr int TILES_DOWN = (V_TAPS + 1 + 15) / 16, TILES_ACROSS = (H_TAPS + 7 + 15) / 16;
 // Both pitches are odd multiples of 16 bytes, which spreads a matrix's rows over all banks.
