@@ -76,7 +76,6 @@ def _video(options: argparse.Namespace) -> str:
     settings = {name: getattr(options, name) for name in (*_VIDEO_OPTIONS, "overwrite")}
     request.check_video_request(source, options.output, **settings)
     interpolator = _interpolator(options)
-    detect_cuts = not options.ignore_cuts and len(options.inputs) != 2  # who names two images wants what lies between
     start = time.perf_counter()
     with tqdm(unit="frame", disable=options.quiet or None, leave=False) as bar, _notices_above_the_bar():
 
@@ -85,7 +84,7 @@ def _video(options: argparse.Namespace) -> str:
             bar.update(done - bar.n)
 
         summary = media.interpolate_video(
-            source, options.output, interpolator, detect_cuts=detect_cuts, progress=progress, **settings
+            source, options.output, interpolator, detect_cuts=not options.ignore_cuts, progress=progress, **settings
         )
     seconds = time.perf_counter() - start
     return f"{_describe_video(summary, Path(options.output), seconds)}\n{_describe_model(interpolator)}"

@@ -55,3 +55,13 @@ class Picture:
     colour: Colour = Colour()
     pixel_aspect: Fraction = Fraction(1)
     display_matrix: tuple[int, ...] | None = None  # rotation and mirroring
+
+
+def orientation(display_matrix: tuple[int, ...] | None) -> tuple[bool, list[int]]:
+    """Whether a player swaps rows and columns, and which it then reverses: -2 for the rows, -1 for the columns."""
+    if display_matrix is None:
+        return False, []
+    a, b, _, c, d, *_ = display_matrix  # (x, y) is shown at (ax + cy, bx + dy)
+    transposed = abs(b) > abs(a)
+    down, right = (b, c) if transposed else (d, a)
+    return transposed, [axis for axis, sign in ((-2, down), (-1, right)) if sign < 0]

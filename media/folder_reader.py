@@ -5,11 +5,10 @@ from fractions import Fraction
 from os import PathLike
 from pathlib import Path
 
-from torch import Tensor
-
 from .clip import Colour, Frame, Picture, Timing
 from .colour import planes_to_rgb
 from .limits import frame_rate
+from .listing import numeric_order
 from .notices import Notices
 from .planes import StoredFrame
 from .stills import inspect_stills, list_stills, read_still
@@ -33,6 +32,11 @@ class FolderReader:
             self.path, self.files = Path(path), list_stills(Path(path))
         else:
             self.files = [Path(file) for file in path]
+            if _is_misordered_by_a_shell([str(file) for file in self.files]):
+                self.files.sort(key=lambda file: numeric_order(str(file)))
+                self.notices.add(
+                    "the images are listed alphabetically, as by a wildcard, and are read in numeric order"
+                )
             self.path = self.files[0]
         still = inspect_stills(self.files)
         if still.transparent:
@@ -54,6 +58,7 @@ class FolderReader:
             yield StoredFrame(planes, index * self.timing.tick, self.timing.tick)
 
 
-def read_image(path: Path) -> Tensor:
-    """Return float32 RGB in [0, 1], shaped (3, height, width)."""
-    return planes_to_rgb(read_still(path))
+def _is_misordered_by_a_shell(names: list[str]) -> bool:
+    """`*.png` gives 1, 10, 2, or in locales that skip punctuation 10, 1, 2."""
+    alphabetical = (sorted(names), sorted(names, key=lambda name: [*filter(str.isalnum, name.lower())]))
+    return len(names) > 2 and names in alphabetical and names != sorted(names, key=numeric_order)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from numpy.typing import NDArray
 
-from .clip import Colour, Picture, Timing
+from .clip import Colour, Picture, Timing, orientation
 from .planes import StoredFrame
 from .publishing import published_folder
 from .stills import write_still
@@ -37,10 +38,6 @@ class FolderWriter:
             raise OSError(f"cannot write {self.path / file.name}: {error.strerror or error}") from error
 
     def _upright(self, packed: NDArray) -> NDArray:
-        if self._matrix is None:
-            return packed
-        # The matrix takes (x, y) to (a x + c y, b x + d y).
-        a, b, _, c, d, *_ = self._matrix
-        if abs(b) > abs(a):
-            packed, a, d = packed.swapaxes(0, 1), c, b
-        return packed[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+        transposed, flips = orientation(self._matrix)
+        planar = packed.transpose(2, 1, 0) if transposed else packed.transpose(2, 0, 1)
+        return np.flip(planar, flips).transpose(1, 2, 0)

@@ -29,6 +29,7 @@ from .video_writer import VideoWriter
 
 DEFAULT_SOURCE_FPS = 25
 _PREVIEW_SIDE = 192  # the least rows and columns that the search for cuts reads
+_PAUSE_SECONDS, _PAUSE_FRAMES = 1, 10  # a frame that outlasts both was held, as screen recorders do, and did not move
 _BACKLOG = 4  # frames that wait on each side of the callable
 
 
@@ -85,6 +86,10 @@ def interpolate_video(
         reader = FolderReader(source, DEFAULT_SOURCE_FPS if source_fps is None else source_fps, notices)
         if source_fps is None and (fps is not None or not to_folder):
             notices.add(f"the frames are taken to be {DEFAULT_SOURCE_FPS} a second; --source-fps gives their rate")
+        if reader.profile and (not to_folder or reader.picture.colour.depth > 8):
+            notices.add(f"the colour profile of {reader.files[0]} is left out")
+        if not isinstance(source, str | PathLike) and len(source) == 2:  # who names two images wants what lies between
+            detect_cuts = False
     retiming = Retiming(reader.timing, factor=factor, fps=fps, slow=slow)
     writer: VideoWriter | FolderWriter
     if to_folder:
@@ -176,6 +181,7 @@ def _pairs(reader: VideoReader | FolderReader, detect_cuts: bool) -> Generator[_
     """Each frame with the next. A pair waits until the changes on both sides of it are known."""
     waiting: deque[tuple[StoredFrame, StoredFrame, Change]] = deque()
     earlier: deque[Change] = deque(maxlen=NEIGHBOURS)
+    pause = max(_PAUSE_SECONDS, _PAUSE_FRAMES / reader.timing.rate)
 
     def judge() -> _Pair:
         first, second, change = waiting.popleft()
@@ -183,7 +189,8 @@ def _pairs(reader: VideoReader | FolderReader, detect_cuts: bool) -> Generator[_
         earlier.append(change)
         if not change.difference and second.planes.equals(first.planes):
             return _Pair(first, second, "repeat")
-        return _Pair(first, second, "cut" if detect_cuts and is_cut_among(change, neighbours) else "motion")
+        cut = detect_cuts and (first.duration > pause or is_cut_among(change, neighbours))
+        return _Pair(first, second, "cut" if cut else "motion")
 
     with closing(reader.stored()) as frames:
         first = next(frames)

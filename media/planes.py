@@ -10,10 +10,11 @@ import numpy as np
 from av.video.plane import VideoPlane
 from numpy.typing import NDArray
 
-from .clip import FULL_RANGE, Colour
+from .clip import FULL_RANGE, LIMITED_RANGE, Colour
 
 CHROMA_STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1)}  # rows and columns of pixels to a chroma sample
 _PLANAR = re.compile(r"yuv[aj]?(420|422|444)p(\d+le)?")
+_GREY = re.compile(r"gray(\d+le)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,11 @@ class Planes:
         colour = colour_of(frame)
         if colour.chroma == "rgb":
             return cls((frame.to_ndarray(format=_packed_format(colour.depth)),), colour)
+        if _GREY.fullmatch(frame.format.name):
+            shape = (frame.height + 1) // 2, (frame.width + 1) // 2
+            luma = _view(frame.planes[0], colour.depth)
+            neutral = np.full(shape, 2 ** (colour.depth - 1), luma.dtype)
+            return cls((luma, neutral, neutral), colour)
         if not _PLANAR.fullmatch(frame.format.name):
             frame = frame.reformat(format=planar_format(colour.chroma, colour.depth))
         return cls(tuple(_view(plane, colour.depth) for plane in frame.planes[:3]), colour)
@@ -77,7 +83,9 @@ def planar_format(chroma: str, depth: int) -> str:
 def colour_of(frame: av.VideoFrame) -> Colour:
     layout = frame.format
     bits = max(component.bits for component in layout.components)
-    if layout.is_rgb or layout.has_palette or len(layout.components) < 3:
+    if _GREY.fullmatch(layout.name) and frame.color_range == LIMITED_RANGE:
+        chroma = "420"  # FFmpeg's conversion to RGB takes all grey for full range
+    elif layout.is_rgb or layout.has_palette or len(layout.components) < 3:
         chroma = "rgb"
     else:
         chroma = "444" if layout.chroma_width(4) == 4 else "422" if layout.chroma_height(4) == 4 else "420"
@@ -89,6 +97,11 @@ def colour_of(frame: av.VideoFrame) -> Colour:
         primaries=frame.color_primaries,
         transfer=frame.color_trc,
     )
+
+
+def display_matrix(frame: av.VideoFrame) -> tuple[int, ...] | None:
+    found = (bytes(data) for kind, data in frame.side_data.items() if kind.name == "DISPLAYMATRIX")
+    return next((struct.unpack_from("9i", data) for data in found), None)
 
 
 def mastering_display(data: bytes) -> str | None:

@@ -1,6 +1,5 @@
 """Reads any frames of a video by number, decoding only from the keyframe before them."""
 
-import struct
 from array import array
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -14,8 +13,10 @@ import torch
 from av.container import InputContainer
 from torch import Tensor
 
+from .clip import orientation
 from .colour import to_rgb
 from .limits import check_size
+from .planes import display_matrix
 from .survey import main_video, open_input, survey
 
 VIDEO_SUFFIXES = (
@@ -56,7 +57,7 @@ class SeekingReader:
         if first is None:
             raise ValueError(f"{self.path} holds no frames that can be decoded")
         self._stored_size = first.width, first.height
-        self._transposed, self._flips = _orientation(first)
+        self._transposed, self._flips = orientation(display_matrix(first))
         self.width, self.height = self._stored_size[::-1] if self._transposed else self._stored_size
 
     def __len__(self) -> int:
@@ -165,14 +166,3 @@ def _decode_packet(packet: av.Packet) -> list[av.VideoFrame]:
         if isinstance(error, MemoryError):
             raise
         return []
-
-
-def _orientation(frame: av.VideoFrame) -> tuple[bool, list[int]]:
-    """Whether a player swaps rows and columns, and which axes it then reverses."""
-    matrix = next((bytes(data) for kind, data in frame.side_data.items() if kind.name == "DISPLAYMATRIX"), None)
-    if matrix is None:
-        return False, []
-    a, b, _, c, d = struct.unpack_from("5i", matrix)  # (x, y) is shown at (ax + cy, bx + dy)
-    transposed = abs(b) > abs(a)
-    down, right = (b, c) if transposed else (d, a)
-    return transposed, [axis for axis, sign in ((1, down), (2, right)) if sign < 0]

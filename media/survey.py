@@ -31,6 +31,11 @@ def main_video(container: InputContainer, path: Path) -> av.VideoStream:
     raise ValueError(f"{path} holds no video")
 
 
+def is_repeat(packet: av.Packet) -> bool:
+    """Theora shows a frame again with an empty packet. Unlike the one that ends a stream, it has a time."""
+    return not packet.size and packet.pts is not None
+
+
 def survey(path: Path) -> Timing:
     """Read through the file without decoding it. Raises if it is empty, or shorter than it claims."""
     with open_input(path) as container:
@@ -45,6 +50,8 @@ def survey(path: Path) -> Timing:
         file_end = Fraction(0)
         try:
             for packet in container.demux():
+                if is_repeat(packet) and packet.stream_index == stream.index and latest is not None:
+                    last_length = max(last_length, (packet.pts or 0) + (packet.duration or 0) - latest)
                 if not packet.size:
                     continue
                 cut_off = is_mp4 and packet.is_corrupt  # the file ends inside it, which shows in fragmented files too

@@ -20,10 +20,14 @@ _LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: 
 # FFmpeg drops a language that is not spelt as in its table of QuickTime's.
 _QUICKTIME_LANGUAGES = {"deu": "ger", "ell": "gre", "fre": "fra", "nld": "dut", "swe": "sve", "zho": "chi"}
 _MILLISECOND = Fraction(1, 1000)
+_LEAD_IN = Fraction(1, 10)  # seconds of hidden sound that a decoder may need
 
 
 class Tracks:
-    """Adds the tracks to `output`, and muxes them in step with the video. Times grow by `stretch` from `start` on."""
+    """Adds the tracks to `output`, and muxes them in step with the video.
+
+    Times grow by `stretch` from `start` on, and are then put off by `delay`.
+    """
 
     def __init__(
         self,
@@ -31,14 +35,16 @@ class Tracks:
         output: OutputContainer,
         container: Container,
         start: Fraction,
+        delay: Fraction,
         stretch: Fraction,
         notices: Notices,
     ) -> None:
         self._source, self._output, self._container, self._notices = source, output, container, notices
-        self._start, self._stretch = start, stretch
+        self._start, self._delay, self._stretch = start, delay, stretch
         self._targets: dict[int, Any] = {}
         self._converted: set[int] = set()
         self._clocks: dict[int, tuple[Fraction, Fraction, Fraction]] = {}  # a track's shift, last start and last end
+        self._decoded_until: dict[int, Fraction] = {}
 
         video = main_video(source, Path(source.name))
         output.metadata.update(_tags(source.metadata))
@@ -67,7 +73,7 @@ class Tracks:
             self._output.mux(packet)
 
     def _shown_at(self, time: Fraction) -> Fraction:
-        return self._start + (time - self._start) * self._stretch
+        return self._delay + self._start + (time - self._start) * self._stretch
 
     def _add(self, stream: Any) -> None:
         container, decoder = self._container, stream.codec_context
@@ -120,6 +126,8 @@ class Tracks:
         for packet in self._source.demux([self._source.streams[index] for index in self._targets]):
             index = packet.stream.index
             target = self._targets[index]
+            if packet.is_discard and (packet.pts or 0) * packet.time_base < -_LEAD_IN:
+                continue  # trimmed from an MP4 by its edit list, and Matroska would play it
             if packet.size:
                 self._retime(packet)
             if index not in self._converted:
@@ -134,7 +142,7 @@ class Tracks:
     def _retime(self, packet: av.Packet) -> None:
         """Stretch a packet's times, and keep them rising as muxers demand."""
         index, unit = packet.stream.index, packet.time_base
-        shift, last, end = self._clocks.get(index, (Fraction(0), None, self._start))
+        shift, last, end = self._clocks.get(index, (Fraction(0), None, self._shown_at(self._start)))
         time = end if packet.pts is None else self._shown_at(packet.pts * unit) + shift
         if last is not None and time <= last and packet.stream.type == "audio":
             if time < last - Fraction(1, 4):  # the clock restarts where streams were joined
@@ -147,7 +155,12 @@ class Tracks:
         self._clocks[index] = shift, time, time + (packet.duration or 0) * unit
 
     def _convert_audio(self, packet: Any, target: av.AudioStream) -> Iterator[av.Packet]:
+        index, unit = packet.stream.index, packet.stream.time_base
         for frame in self._decoded(packet):
+            if frame.pts is None:  # as for the last frame of WMA, which the encoder would put back at the start
+                frame.pts = round(self._decoded_until.get(index, self._shown_at(self._start)) / unit)
+            frame.time_base = unit
+            self._decoded_until[index] = frame.pts * unit + Fraction(frame.samples, frame.sample_rate)
             yield from target.encode(frame)
         if not packet.size:
             yield from target.encode(None)

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from fractions import Fraction
-from itertools import islice
+from itertools import filterfalse, islice
 from os import PathLike
 from pathlib import Path
 
@@ -18,8 +18,8 @@ from .clip import Frame, Picture
 from .colour import planes_to_rgb
 from .limits import check_size
 from .notices import Notices
-from .planes import Planes, StoredFrame, colour_of, mastering_display
-from .survey import ends_inside_a_packet, main_video, open_input, survey
+from .planes import Planes, StoredFrame, colour_of, display_matrix, mastering_display
+from .survey import ends_inside_a_packet, is_repeat, main_video, open_input, survey
 
 _REORDER_WINDOW = 8  # frames
 
@@ -78,8 +78,7 @@ class VideoReader:
             self.notices.add(f"{self.path}: transparency is left out")
         if frame.interlaced_frame:
             self.notices.add(f"{self.path} is interlaced and is read as whole frames; deinterlace it first")
-        matrix = struct.unpack_from("9i", extras["DISPLAYMATRIX"]) if "DISPLAYMATRIX" in extras else None
-        return Picture(frame.width, frame.height, colour, aspect, matrix)
+        return Picture(frame.width, frame.height, colour, aspect, display_matrix(frame))
 
     def _decode_on_threads(self) -> Generator[av.VideoFrame, None, None]:
         """Frame threads can lose the good frames behind a damaged one, so at the first damage `_decode` takes over."""
@@ -88,7 +87,7 @@ class VideoReader:
         with open_input(self.path) as container, suppress(av.FFmpegError):
             stream = main_video(container, self.path)
             stream.thread_type = "AUTO"
-            for packet in container.demux(stream):
+            for packet in filterfalse(is_repeat, container.demux(stream)):
                 frames = packet.decode()
                 if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
                     break
@@ -108,7 +107,7 @@ class VideoReader:
     def _decode(self) -> Generator[av.VideoFrame, None, None]:
         with open_input(self.path) as container:
             damaged = 0
-            for packet in container.demux(main_video(container, self.path)):
+            for packet in filterfalse(is_repeat, container.demux(main_video(container, self.path))):
                 try:
                     frames = packet.decode()
                 except av.FFmpegError as error:

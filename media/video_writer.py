@@ -56,6 +56,7 @@ class VideoWriter:
         self.colour, self._pixel_format = choose_colour(self._codec, picture, self.notices)
         self._options = encoder_options(self._codec, crf, self.colour, self.notices)
         self._clock = _clock(timing)
+        self._delay = max(-timing.start, Fraction(0))  # MP4 would hide whatever lies before zero
         self._lengths: dict[int | None, int] = {}  # by timestamp, of the frames inside the encoder
         self._last: Fraction | None = None
         self._last_stamp = -(2**63)
@@ -74,7 +75,7 @@ class VideoWriter:
             if self._source is not None:
                 source = stack.enter_context(open_input(self._source))
                 self._tracks = Tracks(
-                    source, self._output, self._container, self._timing.start, self._stretch, self.notices
+                    source, self._output, self._container, self._timing.start, self._delay, self._stretch, self.notices
                 )
             self._output.start_encoding()
             self._stack = stack.pop_all()
@@ -91,7 +92,8 @@ class VideoWriter:
         if self._last is not None and frame.time <= self._last:
             raise ValueError(f"frames for {self.path} must have rising times, but {frame.time} follows {self._last}")
         stored = frame.planes.to_frame(self.colour)
-        self._last, self._last_stamp = frame.time, max(round(frame.time * self._clock), self._last_stamp + 1)
+        self._last = frame.time
+        self._last_stamp = max(round((frame.time + self._delay) * self._clock), self._last_stamp + 1)
         stored.pts, stored.time_base = self._last_stamp, Fraction(1, self._clock)
         self._lengths[stored.pts] = max(1, round(frame.duration * self._clock))
         with self._naming_the_file():

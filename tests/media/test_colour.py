@@ -134,3 +134,16 @@ def test_crf_trades_size_for_quality(tmp_path):
         errors.append(np.abs(np.subtract(rgb_of(output)[::2], rgb_of(source))).mean())
         sizes.append(output.stat().st_size)
     assert errors[0] < errors[1] and sizes[0] > sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("layout", "levels", "black", "white"), [("gray", 1, 16, 235), ("gray10le", 1, 64, 940), ("gray", 2, 0, 255)]
+)
+def test_grey_video_follows_its_range_tag(tmp_path, layout, levels, black, white):
+    frames = [flat([value], layout) for value in (black, white)]
+    for frame in frames:
+        frame.color_range = levels
+    source = make_video(tmp_path / "in.mkv", frames, codec="ffv1", pix_fmt=layout, color_range=levels)
+    assert [frame.pixels.mean().item() for frame in VideoReader(source)] == pytest.approx([0, 1], abs=1e-4)
+    interpolate_video(source, tmp_path / "out.mkv", blend, codec="ffv1")
+    assert [picture.mean() for picture in rgb_of(tmp_path / "out.mkv")[::2]] == pytest.approx([0, 255], abs=2)

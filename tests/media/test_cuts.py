@@ -3,6 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from media.video_fixtures import blend, make_video, pan, rgb_of, scene
+from PIL import Image
 from widekernel.media.cuts import is_cut, thumbnail
 from widekernel.media.interpolation import interpolate_video
 
@@ -67,3 +68,11 @@ def test_a_jump_within_one_setting_is_a_cut_unless_it_keeps_happening(tmp_path):
 
     assert cuts_in(tmp_path, with_figures([1, 1, 1, 1, 2, 2, 2, 2])) == 1
     assert cuts_in(tmp_path, with_figures(range(1, 9))) == 0
+
+
+def test_two_named_images_are_no_cut(tmp_path):
+    files = [tmp_path / f"{seed}.png" for seed in (1, 2)]
+    for seed, file in enumerate(files):
+        Image.fromarray(scene(seed)).save(file)
+    assert interpolate_video(tmp_path, tmp_path / "folder.mp4", blend).cuts == 1
+    assert interpolate_video(files, tmp_path / "named.mp4", blend).frames_made == 1

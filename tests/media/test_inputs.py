@@ -147,3 +147,20 @@ def test_sixteen_bit_images_keep_their_bits(tmp_path):
     make_video(tmp_path / "1.png", [av.VideoFrame.from_ndarray(pixels, "rgb48le")], codec="png", pix_fmt="rgb48be")
     interpolate_video(tmp_path, tmp_path / "out.mkv", never, source_fps=1, codec="ffv1")
     assert np.array_equal(decode(tmp_path / "out.mkv")[0].to_ndarray(format="rgb48le"), pixels)
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [((1, 10, 2), (1, 2, 10)), ((10, 1, 2), (1, 2, 10)), ((10, 2, 1), (10, 2, 1)), ((10, 2), (10, 2))],
+)
+def test_only_a_wildcards_order_is_put_right(folder, given, read):
+    reader = FolderReader([folder / f"{number}.png" for number in given], 1)
+    assert tuple(int(file.stem) for file in reader.files) == read
+    assert len(list(reader.notices)) == (given != read)
+
+
+def test_a_colour_profile_that_a_video_loses_is_reported(folder, tmp_path):
+    Image.new("RGB", (32, 16)).save(folder / "1.png", icc_profile=b"a profile")
+    [notice] = interpolate_video(folder, tmp_path / "out.mp4", blend, source_fps=10).notices
+    assert "colour profile" in notice
+    assert not interpolate_video(folder, tmp_path / "more", blend).notices

@@ -1,5 +1,6 @@
 from fractions import Fraction
 from itertools import pairwise
+from pathlib import Path
 
 import av
 import pytest
@@ -141,3 +142,29 @@ def test_bad_arguments_are_refused_at_once(tmp_path, choice, message):
     with pytest.raises(ValueError, match=message):
         interpolate_video(source, tmp_path / "out.mp4", never, **choice)
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_a_start_below_zero_loses_nothing(tmp_path, suffix):
+    stamps = [40 * index - 400 for index in range(25)]
+    track, muxer = sound(start=-0.4, beep=0.1), {"avoid_negative_ts": "disabled"}
+    source = make_video(tmp_path / "in.ts", pan(25), rate=25, times=stamps, extras=[track], muxer=muxer)
+    assert times_of(source)[0] < 0
+    output = tmp_path / f"out.{suffix}"
+    interpolate_video(source, output, blend)
+    assert len(times_of(output)) == 50
+    assert beep_of(output)[0] == pytest.approx(0.5, abs=0.003)
+
+
+def test_theoras_empty_packets_are_repeats_and_no_damage(tmp_path):
+    summary = interpolate_video(Path(__file__).with_name("repeats.ogv"), tmp_path / "out.mp4", blend)
+    assert (summary.frames_read, summary.notices) == (18, ())
+    assert times_of(tmp_path / "out.mp4") == [Fraction(index, 48) for index in range(48)]
+
+
+@pytest.mark.parametrize(("detect_cuts", "made"), [(True, 4), (False, 5)])
+def test_a_long_pause_is_held(tmp_path, detect_cuts, made):
+    source = make_video(tmp_path / "in.mkv", pan(6), rate=25, times=[0, 40, 80, 5000, 5040, 5080], codec="ffv1")
+    summary = interpolate_video(source, tmp_path / "out.mkv", blend, codec="ffv1", detect_cuts=detect_cuts)
+    before, during = (planes_of(frame)[0] for frame in decode(tmp_path / "out.mkv")[4:6])
+    assert summary.frames_made == made and (before == during).all() == detect_cuts

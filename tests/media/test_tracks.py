@@ -102,3 +102,17 @@ def test_overlapping_cues_that_mp4_cannot_hold_are_reported(tmp_path):
     source = make_video(tmp_path / "in.mkv", pan(25), extras=[subtitles((0, 500, "One"), (200, 500, "Two"))])
     assert "overlapping cues" in interpolate_video(source, tmp_path / "out.mp4", blend).notices[-1]
     assert not interpolate_video(source, tmp_path / "out.mkv", blend).notices
+
+
+def test_sound_whose_last_frame_has_no_time_is_converted(tmp_path):
+    source = make_video(tmp_path / "in.wmv", pan(25), rate=25, codec="wmv2", extras=[sound("wmav2")])
+    interpolate_video(source, tmp_path / "out.mkv", blend)
+    onset, end = beep_of(tmp_path / "out.mkv")
+    assert onset == pytest.approx(0.5, abs=0.05) and end == pytest.approx(1, abs=0.05)
+
+
+def test_sound_that_an_edit_list_hides_stays_out_of_matroska(tmp_path):
+    source = make_video(tmp_path / "in.mp4", pan(25), rate=25, extras=[sound(start=-0.9, seconds=1.9)])
+    interpolate_video(source, tmp_path / "out.mkv", blend)
+    assert times_of(tmp_path / "out.mkv")[0] <= 0.1
+    assert beep_of(tmp_path / "out.mkv")[0] == pytest.approx(0.5, abs=0.003)

@@ -70,6 +70,8 @@ def sound(codec="aac", seconds=1, beep=0.5, start=0, language="eng", rate=48000,
 
     def add(container):
         stream = container.add_stream(codec, rate, layout=layout)
+        if codec == "wmav2":  # it has no default
+            stream.bit_rate = 64_000
         stream.metadata["language"] = language
         time = start + np.arange(int(seconds * rate)) / rate
         tone = (np.sin(time * 4000) * (time >= beep) / 2).astype(np.float32)
