@@ -26,6 +26,7 @@ HALVINGS = 4  # by a model that makes only midpoints
 # Measured peaks of a forward pass in fp32, rounded up.
 _BYTES_PER_PIXEL = {"sepconv": 1200, "sepconv_plus": 1200, "sepconv_lite": 1000}
 _MEMORY_SHARE = 0.7  # of what is free
+_BRIGHTEST = 4  # video's wildest colours reach 2.2
 _MAX_PIXELS = 4096 * 4096  # at once: some of PyTorch's CUDA kernels count a feature map's elements in 32 bits
 
 
@@ -66,6 +67,7 @@ class FrameInterpolator:
         self.backend, self.tile = backend, tile
         self.backends: set[str] = set()
         self.tile_used: int | None = None
+        self._range_checked = False
         self._any_time = getattr(network, "any_time", False)
         # Only our network is made for fp16 and for graphs. The authors' were published in fp32.
         self.replay = Replay(self.model.half()) if self._any_time and self.device.type == "cuda" else None
@@ -87,6 +89,10 @@ class FrameInterpolator:
         # Video can hold colours beyond black and white. Clipping them in the new frames alone would flicker.
         lowest = torch.minimum(start.amin((1, 2, 3), keepdim=True), end.amin((1, 2, 3), keepdim=True)).clamp(max=0)
         highest = torch.maximum(start.amax((1, 2, 3), keepdim=True), end.amax((1, 2, 3), keepdim=True)).clamp(min=1)
+        if self.device.type == "cpu" or not self._range_checked:  # each look would make the host wait for a GPU
+            if (highest > _BRIGHTEST).any():
+                raise ValueError(f"frames must be scaled to [0, 1], but reach {float(highest.max()):g}")
+            self._range_checked = True
         for time in map(float, times):
             if not 0 <= time <= 1:
                 raise ValueError(f"time must lie from 0 to 1, not {time}")

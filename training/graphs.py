@@ -26,6 +26,7 @@ class GraphedLoss:
             with torch.autocast("cuda", enabled=False):
                 return loss.detach(), torch.autograd.grad(loss, list(aliases.values()), materialize_grads=True)
 
+        random_state = torch.cuda.get_rng_state()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -41,6 +42,7 @@ class GraphedLoss:
                 gradient if gradient.stride() == parameter.stride() else torch.empty_like(parameter).copy_(gradient)
                 for gradient, parameter in zip(gradients, self._parameters, strict=True)
             ]
+        torch.cuda.set_rng_state(random_state)  # so that a resumed run's first step draws what an unbroken run's does
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         """The loss, whose `backward` must come before the next call."""

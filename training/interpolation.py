@@ -19,6 +19,7 @@ from .loaders import Batch
 from .task import Setup, Task, build_model
 
 _TEXTURES = {"cuda": 1024, "other": 128}  # made anew for each epoch
+_TEXTURE_PIXELS = 2**27  # in all, since each takes some tens of bytes while it is drawn
 _MOTION_WEIGHT = 0.04
 _ROUNDING_ERROR = 1 / 12 / 255**2  # the mean square of rounding to 8 bits: 58.9 dB
 _SSIM_WINDOW = 11
@@ -108,8 +109,9 @@ class Interpolation(Task):
         if crops.triplets is None or self.config.data.extra_generated:
             seed = hash((self.config.seed, self.loaders.epoch, self.global_rank)) % 2**32
             dice = Dice(self.device, torch.Generator(self.device).manual_seed(seed))
-            count = _TEXTURES.get(self.device.type, _TEXTURES["other"])
-            textures = make_textures(crops.pictures, count, texture_side(crops.size), dice)
+            side = texture_side(crops.size)
+            count = min(_TEXTURES.get(self.device.type, _TEXTURES["other"]), _TEXTURE_PIXELS // side**2)
+            textures = make_textures(crops.pictures, count, side, dice)
             # In place, since a graph holds their address.
             self._textures = self._textures.copy_(textures) if len(self._textures) else textures
 

@@ -209,3 +209,5 @@ def test_wrong_frames_and_times():
         interpolate(first.byte(), second.byte())
     with pytest.raises(TypeError, match="second must be a tensor"):
         interpolate(first, second.numpy())
+    with pytest.raises(ValueError, match=r"scaled to \[0, 1\]"):
+        interpolate(first * 255, second * 255)

@@ -157,3 +157,29 @@ def test_a_graphed_loss_has_the_gradients_of_an_eager_one_and_they_accumulate():
         for loss in losses:
             (loss / 3).backward()
     torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (eager, graphed)))
+
+
+class Noisy(Summed):
+    def forward(self, input):
+        return super().forward(input + torch.rand_like(input))
+
+
+@pytest.mark.gpu
+def test_capturing_a_loss_uses_up_no_random_numbers():
+    input = torch.zeros(1, 4, device="cuda")
+    torch.manual_seed(0)
+    replay = GraphedLoss(Noisy(torch.nn.Linear(4, 1).cuda()), [input])
+    first = replay(input)
+    torch.manual_seed(0)
+    assert replay(input) == first and replay(input) != first
+
+
+def test_large_samples_get_fewer_textures(monkeypatch):
+    def refuse(pictures, count, side, dice):
+        raise MemoryError(count * side**2)
+
+    monkeypatch.setattr("widekernel.training.data.interpolation._VALIDATION_SAMPLES", 2)
+    monkeypatch.setattr("widekernel.training.interpolation.make_textures", refuse)
+    with pytest.raises(MemoryError) as raised:
+        train([*SHORT, "data.image_size=1024", "output_dir=run"])
+    assert 2**26 < raised.value.args[0] <= 2**27
