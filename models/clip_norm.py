@@ -35,7 +35,7 @@ class ClipBatchNorm(nn.BatchNorm3d):
             and self.track_running_stats
             and self.momentum is not None
             and self.weight.dtype == torch.float32
-            and x.dtype != torch.float64
+            and x.dtype in (torch.float32, torch.bfloat16)  # these kernels' sums overflow in fp16, unlike cuDNN's
         )
 
 

@@ -13,11 +13,11 @@ optimizer:
   name: sgd  # with Nesterov momentum of 0.9
   lr: 0.2
   weight_decay: 5.0e-5
-  warmup_fraction: 0.12
+  warmup_fraction: 0.13
   label_smoothing: 0.0
 trainer:
   devices: 8
-  max_epochs: 300
+  max_epochs: 256
   sync_batchnorm: true
   check_val_every_n_epoch: 20  # on 30 views of each video, it costs about as much as an epoch
   log_every_n_steps: 50

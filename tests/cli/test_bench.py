@@ -208,6 +208,12 @@ def test_our_model(run, device):
         assert ("peak_bytes" in result) == (device == "cuda")
 
 
+def test_video_model(run, device):
+    outcome = run(f"--models x3d_nano {TINY_MODEL} --frames 3 --backends custom --layouts channels_last", device)
+    assert outcome.status == 0, outcome.table
+    assert [(result["frames"], result["ran"]) for result in outcome.results] == [(3, ["custom"])] * 2
+
+
 def test_timm_model_under_autocast(run):
     outcome = run(f"--models test_convnext {TINY_MODEL} --dtypes bf16 --layouts channels_last --modes training")
     assert outcome.status == 0, outcome.table

@@ -119,7 +119,8 @@ def test_batch_norm_by_clip_is_pytorchs(dtype, bound):
         return output, *gradients, layer.running_mean, layer.running_var
 
     want, got = results(plain, x.double()), results(ours, x)
-    assert "NormaliseByClip" in got[0].grad_fn.name() and got[0].dtype == dtype and ours.num_batches_tracked == 1
+    assert ("NormaliseByClip" in got[0].grad_fn.name()) == (dtype != torch.float16)
+    assert got[0].dtype == dtype and ours.num_batches_tracked == 1
     assert max(relative_error(*pair) for pair in zip(got, want, strict=True)) < bound
 
 

@@ -133,7 +133,7 @@ def test_a_resumed_run_is_the_unbroken_one(settings):
     torch.testing.assert_close(weights("broken"), weights("whole"), rtol=0, atol=0)
 
 
-def test_fine_tuning_on_other_classes_with_no_split(best, root, tmp_path):
+def test_fine_tuning_on_other_classes_with_no_split(best, root, tmp_path, capsys):
     for label in ("moves left", "b", "c"):
         shutil.copytree(root / "train/fades out", tmp_path / "data" / label)
     data = ["data=folder", f"data.root={tmp_path / 'data'}", "data.num_workers=0", *QUIET]
@@ -144,6 +144,7 @@ def test_fine_tuning_on_other_classes_with_no_split(best, root, tmp_path):
         "data.flip_probability=1",
     ]
     train(["model=x3d", *data, *tuning, "output_dir=tuned"])
+    assert "as in moves left; consider data.flip_probability=0" in capsys.readouterr().out
     before, after = torch.load(best)["state_dict"], weights("tuned")
     assert [key for key in before if not torch.equal(before[key], after[key])] == [
         "blocks.5.proj.weight",
@@ -191,6 +192,7 @@ def test_the_kinetics_recipe_composes():
         ("model=timm model.name=x3d_s", "x3d_s takes clips"),
         ("model=x3d data=fashion_sample", "not for the task video_classification"),
         ("model=x3d data.root=videos", "data=video_folder"),
+        ("model=x3d data.frames=2", "4 or more"),
         ("model=x3d data.clips=0", "data.clips"),
         ("model=x3d data.frames=100000", "data.frames"),
     ],

@@ -11,7 +11,7 @@ from .catalogue import make_splits
 from .class_folders import read_class_folders
 from .clip_config import ClipDataConfig
 from .clip_views import Video
-from .generated_clips import generated_splits
+from .generated_clips import MIN_FRAMES, generated_splits
 from .label_lists import read_label_lists
 from .labelled import LabelledImages, Splits
 from .splitting import Purpose, existing_root
@@ -30,6 +30,8 @@ def read_video_splits(config: ClipDataConfig, class_names: list[str] | None, for
     if config.name == GENERATED:
         if config.root:
             raise ValueError(f"data={GENERATED} reads no files; for data.root add data=video_folder or data=video_list")
+        if config.frames and config.frames < MIN_FRAMES:
+            raise ValueError(f"data.frames must be {MIN_FRAMES} or more for a clip to show a turn, got {config.frames}")
         return generated_splits()
     root = existing_root(config.root)
     purpose: Purpose = "train" if for_training else "validate" if config.held_out else "score"

@@ -31,10 +31,6 @@ class GeneratedClip:
     label: int
 
     def pick(self, frames: int, stride: int, position: float) -> list[int]:
-        if frames < MIN_FRAMES:
-            raise ValueError(
-                f"data.frames must be at least {MIN_FRAMES} to show a turn in generated clips, got {frames}"
-            )
         leftwards = list(range(frames))
         order = leftwards if CLASS_NAMES[self.label].startswith("left") else leftwards[::-1]
         return order[::2] + order[1::2][::-1] if "then" in CLASS_NAMES[self.label] else order
