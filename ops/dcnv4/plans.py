@@ -13,6 +13,7 @@ from .geometry import Geometry, Sizes
 
 PASSES = ("forward", "offset_gradient", "value_gradient")
 FLOATS, EXPONENTS, INTEGERS = range(3)  # the stages of sink.cuh
+MOST_THREADS = 288  # of a tiled kernel
 
 KERNELS = Path(__file__).parent / "kernels"
 _DIRECT_THREADS = 256
@@ -43,7 +44,15 @@ class Tiling(NamedTuple):
     width: int
     units: int  # how many of `Task.unit` the window holds
     reach: int  # points whose offsets move them by up to this many pixels are in the window
-    extra: tuple = ()
+
+    @property
+    def size(self) -> Sizes:
+        return self.height, self.width
+
+    @property
+    def largest_blocks(self) -> int:
+        """How many blocks of `MOST_THREADS` the compiler must leave registers for."""
+        return 3 if self.units <= 2 else 2
 
     @property
     def threads(self) -> int:
@@ -75,7 +84,7 @@ def parts(task: Task, tiling: Tiling) -> int:
 def blocks(task: Task, tiling: Tiling) -> int:
     geometry = task.geometry
     per_tile = geometry.groups * (parts(task, tiling) if task.name != "offset_gradient" else 1)
-    return geometry.batch * prod(map(ceil_div, geometry.out_size, tiling[:2])) * per_tile
+    return geometry.batch * prod(map(ceil_div, geometry.out_size, tiling.size)) * per_tile
 
 
 def margins(geometry: Geometry, reach: int) -> Sizes:
@@ -86,21 +95,26 @@ def margins(geometry: Geometry, reach: int) -> Sizes:
 
 def window(geometry: Geometry, tiling: Tiling) -> Sizes:
     """In whole quads. It need not go more than a pixel off the map."""
-    axes = zip(tiling[:2], geometry.stride, margins(geometry, tiling.reach), geometry.size, strict=True)
+    axes = zip(tiling.size, geometry.stride, margins(geometry, tiling.reach), geometry.size, strict=True)
     return tuple(
         2 * ceil_div(min((tile - 1) * stride + 2 * margin + 1, size + 2), 2) for tile, stride, margin, size in axes
     )
+
+
+def window_bytes(task: Task, tiling: Tiling) -> int:
+    planes = tiling.units if task.name == "value_gradient" else ceil_div(tiling.units, 2)
+    return 32 * planes * prod(window(task.geometry, tiling))
 
 
 def shared_bytes(task: Task, tiling: Tiling) -> int:
     record = 3 * task.geometry.points
     sheet = 4 * (ceil_div(record * task.dtype.itemsize, 4) | 1) * tiling.threads
     if task.name == "value_gradient":
-        planes, spare = tiling.units, 32 * tiling.units * (2 + tiling.threads // 32)
+        spare = 32 * tiling.units * (2 + tiling.threads // 32)
     else:
         keeps_sums = task.name == "offset_gradient" and parts(task, tiling) > 1
-        planes, spare = ceil_div(tiling.units, 2), 4 * record * tiling.threads * keeps_sums
-    return 32 * planes * prod(window(task.geometry, tiling)) + sheet + spare
+        spare = 4 * record * tiling.threads * keeps_sums
+    return window_bytes(task, tiling) + sheet + spare
 
 
 def _sum_bits(geometry: Geometry) -> int:
@@ -126,18 +140,7 @@ def _tiled(task: Task, tiling: Tiling, settings: dict[str, int]) -> Launch:
         settings = {**settings, "planes": tiling.units}
     else:
         settings = {"pieces": tiling.units, "vector": task.vector}
-    threads = 512 if task.name == "value_gradient" else 448
-    threads = threads if tiling.units <= 2 else 320
-    unroll = task.name != "value_gradient"
-    settings = {
-        **settings,
-        "threads": threads,
-        "blocks": 2,
-        "unroll": unroll,
-        "pair": 1,
-        "order": 0,
-        **dict(tiling.extra),
-    }
+    settings["blocks"] = tiling.largest_blocks
     sizes = _shape(task, tiling, task.vector, parts(task, tiling))
     return Launch(
         _variant("tiled", task, settings),
@@ -163,7 +166,7 @@ def _shape(task: Task, tiling: Tiling, vector: int, part_count: int, block_pixel
     sizes = tuple(memoryview(struct.pack(2 * real, rounded, geometry.offset_scale - rounded)).cast("i"))
     covered, margin = window(geometry, tiling), margins(geometry, tiling.reach)
     for axis, middle in enumerate(geometry.center):
-        length, tile = geometry.out_size[axis], tiling[axis]
+        length, tile = geometry.out_size[axis], tiling.size[axis]
         sizes += (geometry.size[axis], geometry.stride[axis], middle - geometry.padding[axis], geometry.dilation[axis])
         sizes += (middle, covered[axis], margin[axis], *divisors(length, tile, ceil_div(length, tile)))
     sizes += (geometry.batch * prod(geometry.out_size), geometry.group_channels, geometry.columns, vector)

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from itertools import product
 from math import ceil, prod
+from typing import NamedTuple
 
 import torch
 
@@ -11,60 +12,111 @@ from . import plans
 from .geometry import Geometry
 from .plans import Task, Tiling
 
-_MOST_POINTS = 64
+_MOST_POINTS = 64  # a thread has a bit for each
 _MOST_FP32_TERMS = 8192  # points in a tile, beyond which 32-bit fixed point could miss the accuracy of fp32
-_SEARCHED = 12  # tile sizes for each reach and depth
+_LONGEST_AXIS = 2**21  # with its padding. Halves of coordinates must be exact in fp32.
+_SEARCHED = 10  # tile sizes for each reach and depth
+
+
+class Costs(NamedTuple):
+    """Picoseconds of one multiprocessor."""
+
+    thread: float  # in each round
+    point: float
+    point_unit: float  # for each point and unit of channels
+    window_byte: float
+    few_warps: float  # the time grows by this share, divided by the number of resident warps
+    few_blocks: float
+    direct_point: float
+    direct_point_unit: float
+
+
+COSTS = {
+    "forward": Costs(1500, 300, 300, 8, 2, 0.2, 1000, 800),
+    "offset_gradient": Costs(3000, 300, 300, 8, 2, 0.2, 1000, 1600),
+    "value_gradient": Costs(3000, 400, 600, 8, 2, 0.2, 3000, 4500),
+}
 
 
 @lru_cache(maxsize=4096)
 def choose(task: Task, card: Card) -> Tiling | None:
     """None stands for the direct kernel."""
-    ranked = _ranked(task, card, _usual_units(task), _usual_reach(task.geometry))
-    return ranked[0] if ranked else None
+    reach = _usual_reach(task.geometry)
+    tilings = [tiling for units in _depths(task) for tiling in _fitting(task, card, units, reach)]
+    return min([*tilings, None], key=lambda tiling: estimate(task, tiling, card, COSTS[task.name]))
 
 
 def candidates(task: Task, card: Card) -> list[Tiling | None]:
     """What is worth timing, starting with what `choose` gives."""
     usual = _usual_reach(task.geometry)
-    depths = sorted({_units(task, most) for most in (2, 3, 4)})
-    settings = product(depths, (usual // 2, usual, 3 * usual // 2, 2 * usual, 3 * usual))
-    found = (tiling for units, reach in settings for tiling in _ranked(task, card, units, reach)[:_SEARCHED])
-    return list(dict.fromkeys([choose(task, card), *found, None]))
+    found = [choose(task, card), None]
+    for units, reach in product(_depths(task), (usual // 2, usual, 3 * usual // 2, 2 * usual, 3 * usual)):
+        fitting = _fitting(task, card, units, reach)
+        found += sorted(fitting, key=lambda tiling: estimate(task, tiling, card, COSTS[task.name]))[:_SEARCHED]
+    return list(dict.fromkeys(found))
 
 
 def fits(task: Task, tiling: Tiling, card: Card) -> bool:
+    return (
+        _suits_tiles(task)
+        and tiling.threads <= plans.MOST_THREADS
+        and plans.shared_bytes(task, tiling) <= card.shared_bytes
+        and plans.blocks(task, tiling) < 2**31
+        and not (
+            (task.name, task.dtype) == ("value_gradient", torch.float32)
+            and prod(tiling.size) * task.geometry.points > _MOST_FP32_TERMS
+        )
+    )
+
+
+def estimate(task: Task, tiling: Tiling | None, card: Card, costs: Costs) -> float:
+    """Picoseconds, without those of the launch."""
     geometry = task.geometry
-    if task.dtype == torch.float64 or geometry.points > _MOST_POINTS or tiling.threads > 320:
+    if tiling is None:
+        points = geometry.batch * prod(geometry.out_size) * geometry.groups * geometry.points
+        units = ceil_div(geometry.group_channels, task.unit)
+        return points * (costs.direct_point + units * costs.direct_point_unit) / card.multiprocessors
+
+    # Warps below the map's last row have no pixels, and only help with the window.
+    full_tiles, rest = divmod(geometry.out_size[0], tiling.height)
+    threads = (full_tiles * tiling.threads + tiling._replace(height=rest).threads) / (full_tiles + (rest > 0))
+    block = threads * (costs.thread + geometry.points * (costs.point + tiling.units * costs.point_unit))
+    block += plans.window_bytes(task, tiling) * costs.window_byte
+    block *= plans.parts(task, tiling) if task.name == "offset_gradient" else 1
+
+    blocks, warps = ceil_div(plans.blocks(task, tiling), card.multiprocessors), tiling.threads // 32
+    room_for_warps = 4 * ceil_div(tiling.largest_blocks * plans.MOST_THREADS, 128)
+    room_for_blocks = (card.shared_bytes + 1024) // (plans.shared_bytes(task, tiling) + 1024)  # each costs 1 KB more
+    resident = min(blocks, room_for_warps // warps, room_for_blocks)
+    return blocks * block * (1 + costs.few_warps / (resident * warps) + costs.few_blocks / resident)
+
+
+def _suits_tiles(task: Task) -> bool:
+    geometry = task.geometry
+    longest = max(geometry.size) + 2 * max(geometry.padding)
+    if task.dtype == torch.float64 or geometry.points > _MOST_POINTS or longest > _LONGEST_AXIS:
         return False
-    if task.name != "value_gradient":
-        suits = task.vector * task.dtype.itemsize >= 8
-    else:
-        few_terms = task.dtype.itemsize == 2 or tiling.height * tiling.width * geometry.points <= _MOST_FP32_TERMS
-        suits = few_terms and geometry.group_channels % 4 == 0
-    return suits and plans.shared_bytes(task, tiling) <= card.shared_bytes and plans.blocks(task, tiling) < 2**31
+    return task.vector % 4 == 0 if task.name == "value_gradient" else task.vector * task.dtype.itemsize >= 8
 
 
 def _usual_reach(geometry: Geometry) -> int:
     return max(4, ceil(2 * abs(geometry.offset_scale)))
 
 
-def _units(task: Task, most: int) -> int:
-    """Spreads a group's channels evenly over the fewest parts of at most `most` units."""
+def _depths(task: Task) -> list[int]:
+    """Spreads a group's channels evenly over parts of up to 2, 3 or 4 units."""
     total = ceil_div(task.geometry.group_channels, task.unit)
-    return ceil_div(total, ceil_div(total, most))
+    return sorted({_evenly(total, most) for most in (2, 3, 4)})
 
 
-def _usual_units(task: Task) -> int:
-    return _units(task, 4)
+def _evenly(length: int, most: int) -> int:
+    return ceil_div(length, ceil_div(length, most))
 
 
-def _ranked(task: Task, card: Card, units: int, reach: int) -> list[Tiling]:
-    heights, widths = (
-        {ceil_div(size, ceil_div(size, most)) for most in range(1, 65)} for size in task.geometry.out_size
-    )
-    tilings = (Tiling(height, width, units, reach) for height, width in product(sorted(heights), sorted(widths)))
-    return sorted((t for t in tilings if fits(task, t, card)), key=lambda tiling: _cycles(task, tiling, card))
-
-
-def _cycles(task: Task, tiling: Tiling, card: Card) -> float:
-    return plans.blocks(task, tiling) * (tiling.threads * 20 + prod(plans.window(task.geometry, tiling)))
+def _fitting(task: Task, card: Card, units: int, reach: int) -> list[Tiling]:
+    """For a few widths, the highest tile that each number of warps has threads for."""
+    height, width = task.geometry.out_size
+    widths = {_evenly(width, most) for most in (8, 16, 24, 32, 64, plans.MOST_THREADS)}
+    counts = range(32, plans.MOST_THREADS + 1, 32)
+    sizes = {(min(height, threads // across), across) for across in widths for threads in counts if threads >= across}
+    return [tiling for size in sorted(sizes) if fits(task, tiling := Tiling(*size, units, reach), card)]

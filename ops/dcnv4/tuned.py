@@ -22,7 +22,7 @@ def choose(task: Task, card: Card) -> Tiling | None:
     fields = json.loads(entry)
     if fields is None:
         return None
-    return Tiling(*fields[:4]) if tilings.fits(task, Tiling(*fields), card) else tilings.choose(task, card)
+    return Tiling(*fields) if tilings.fits(task, Tiling(*fields), card) else tilings.choose(task, card)
 
 
 def keep(task: Task, card: Card, tiling: Tiling | None) -> None:

@@ -105,7 +105,9 @@ TILED = [
     HALF,
     SINGLE,
     HALF._replace(repeatable=True),
-    HALF._replace(name="chosen", geometry=geometry_of(1, 30, 21, 2, 16), tiling=None),
+    HALF._replace(
+        name="chosen", geometry=geometry_of(1, 30, 21, 2, 16), tiling=None, card=CARDS[90]._replace(multiprocessors=1)
+    ),
     Trial("odd columns", geometry_of(1, 11, 10, 3, 20, scale=-1.0, pad=False), bfloat16, Tiling(4, 10, 3, 1)),
     Trial(
         "strided", geometry_of(1, 14, 19, 2, 32, (3, 5), (2, 1), (0, 3), (1, 2), 0.5, True), float16, Tiling(3, 9, 4, 0)

@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     };
   };
   const PointSet far =
-      tile.for_each_near([&](int, const Near& point) { tile.visit(point, add_to_sums(point)); }, [](int) {});
+      tile.for_each_near<3>([&](int, const Near& point) { tile.visit(point, add_to_sums(point)); }, [](int) {});
   tile.for_each_of(far, [&](int, const Point& point) {
     if (point.inside()) return tile.visit(point, round, add_to_sums(point));
 #pragma unroll
@@ -57,9 +57,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     const Piece own = narrowed(sums[slot]);
     if (slot + 1 == PIECES) {
       write(pixel, slot, own);
-    } else if (!PAIR) {
-      write(pixel, slot, own);
-      write(pixel, slot + 1, narrowed(sums[slot + 1]));
     } else {
       // Two lanes trade a piece, so that each store fills whole sectors.
       const Piece given = narrowed(sums[slot + 1]);

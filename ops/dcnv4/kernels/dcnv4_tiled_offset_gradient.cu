@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
       if (point.rows.swapped) slopes.y = -slopes.y;
       finish(k, slopes);
     };
-    const PointSet far = tile.for_each_near(near, [&](int k) {
+    const PointSet far = tile.for_each_near<1>(near, [&](int k) {
       if (round + 1 == shape.parts.value) Slopes(0).write(tile.record(), k);
     });
     tile.for_each_of(far, [&](int k, const Point& point) {

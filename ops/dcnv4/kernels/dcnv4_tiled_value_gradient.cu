@@ -111,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
                      rounded_product(point.share(corner), upstream[c / 8][c % 8]));
       }
     };
-    const PointSet far = bounded ? tile.for_each_near(near, [](int) {}) : u64(-1) >> (64 - POINTS);
+    const PointSet far = bounded ? tile.for_each_near<1>(near, [](int) {}) : u64(-1) >> (64 - POINTS);
     tile.for_each_of(far, [&](int, const Point& point) {
       if (!point.inside()) return;
 #pragma unroll 1

@@ -61,8 +61,8 @@ struct Coordinate {
     if constexpr (same_type<Element, f32>) {
       // A long displacement leaves too few bits for its fraction, so this gathers what was rounded away.
       const int nearest = __float2int_rn(low);
-      const f32 rest = fma(shape.scale, unscaled, -f32(nearest)) +
-                       fma(shape.scale, offset - (unscaled - grid), shape.scale_remainder * unscaled);
+      const Real rest = fma(shape.scale, unscaled, -Real(nearest)) +
+                        fma(shape.scale, offset - (unscaled - grid), shape.scale_remainder * unscaled);
       floor = u32(centre) + u32(nearest) - (rest < 0);
       fraction = rest + (rest < 0);
       inside = low == low && (floor == -1 ? fraction > 0 : within(floor, axis.input));

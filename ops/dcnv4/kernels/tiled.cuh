@@ -3,12 +3,13 @@
 //
 // Shared memory holds a window of the input around the tile (see window.cuh), then a sheet with each thread's record.
 // A point with a neighbour beyond the window is far. Far points come last, and go to global memory.
+// BLOCKS is how many blocks of the largest size must fit in the registers of a multiprocessor.
 #pragma once
 
 #include "window.cuh"
 
 constexpr int RECORD_WORDS = (RECORD * sizeof(Element) + 3) / 4, SHEET_PITCH = 4 * (RECORD_WORDS | 1);
-constexpr int ROWS_UNROLLED = UNROLL > 0 ? 3 : 1, COLUMNS_UNROLLED = UNROLL > 1 ? 3 : 1;
+constexpr int THREADS = 288;  // at most
 
 // Moves on by `count` pixels of `pitch` elements, in one multiplication.
 template <class T>
@@ -63,16 +64,16 @@ struct Tile {
   __device__ __forceinline__ u32 quad_row_bytes() const { return shape.across.window * (QUAD_BYTES / 2); }
 
   // Calls `near(k, point)` for the near points and `outside(k)` for most of those outside. Gives the rest.
-  template <class NearBody, class OutsideBody>
+  template <int UNROLLED, class NearBody, class OutsideBody>
   __device__ __forceinline__ PointSet for_each_near(NearBody near, OutsideBody outside) const {
     const u32 place = threadIdx.x * ACCESS;
     const Ruler down(shape.down, site.centre_y, top, place / 64 % 2, window, kept(quad_row_bytes() / 2), 64);
     const Ruler across(shape.across, site.centre_x, left, place / 32 % 2, place % 32, QUAD_BYTES / 2, 32);
     const Element* own = reinterpret_cast<Element*>(shared_pointer(kept(shared_address(record()))));
     PointSet far = 0;
-#pragma unroll COLUMNS_UNROLLED
+#pragma unroll 1
     for (int column = 0; column < KERNEL_WIDTH; column++) {
-#pragma unroll ROWS_UNROLLED
+#pragma unroll UNROLLED
       for (int row = 0; row < KERNEL_HEIGHT; row++) {
         const int tap = column * KERNEL_HEIGHT + row, k = tap - (REMOVE_CENTER && tap > CENTRE);
         if (REMOVE_CENTER && tap == CENTRE) continue;
@@ -106,9 +107,7 @@ struct Tile {
     const i64 step = shape.channel_at(2 * shape.across.input, 0);
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < quad_row_bytes() / 16; i += blockDim.x) {
-      const u32 quad = i / (8 * DEPTH);
-      const u32 piece = ORDER ? i % (2 * DEPTH) : i / 8 % DEPTH * 2 + i % 2,
-                place = (ORDER ? i / (2 * DEPTH) : i / 2) % 4;
+      const u32 quad = i / (8 * DEPTH), piece = i / 8 % DEPTH * 2 + i % 2, place = i / 2 % 4;
       const int x = left + 2 * quad + place % 2, height = within(x, shape.across.input) ? shape.down.input : 0;
       int y = top + place / 2;
       auto position = origin(piece) + shape.channel_at(y * shape.across.input + x, 0);
