@@ -12,7 +12,7 @@ from ..models import Checkpoint, Description
 from ..models.clips import CLIP_FORMATS, takes_clips
 from .augmentation import BatchAugmentation
 from .class_report import report_classes
-from .config import EvalConfig, TrainConfig
+from .config import EvalConfig, LoaderConfig, TrainConfig
 from .data.config import DataConfig
 from .data.labelled import LabelledImages, Splits
 from .data.module import PreprocessedImages, read_splits
@@ -27,7 +27,7 @@ class Classification(Task):
 
     name = "classification"
     monitor = "top1"
-    data_config = DataConfig
+    data_config: ClassVar[type[LoaderConfig]] = DataConfig
     scoring_defaults: ClassVar[dict[str, Any]] = {"image_size": None, "crop_pct": None}  # the model's own
     for_clips: ClassVar[bool] = False
 

@@ -75,8 +75,8 @@ class VideoClassification(Classification):
 def _check_flips(config: TrainConfig, class_names: list[str]) -> None:
     """A mirror turns "moves left" into "moves right". Only of the generated classes is that known for certain."""
     handed = [name for name in class_names if _HANDED.search(name)]
-    for group in ("data", "augmentation"):
-        if handed and getattr(getattr(config, group), "flip_probability", 0):
+    for group, settings in (("data", config.data), ("augmentation", config.augmentation)):
+        if handed and settings and settings.flip_probability:
             problem = f"a flip changes the class of a clip where left and right matter, as in {first_few(handed)}"
             if config.data.name == GENERATED:
                 raise ValueError(f"{group}.flip_probability must be 0: {problem}")
