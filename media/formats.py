@@ -14,7 +14,7 @@ from .planes import CHROMA_STEPS, planar_format
 class Container:
     muxer: str
     video: tuple[str, ...]  # the defaults come first: for 8 bits, then for more
-    audio: tuple[str, ...]  # prefixes of the codecs that are copied
+    audio: tuple[str, ...]  # the codecs that are copied
     audio_encoder: str  # for the others
     subtitles: tuple[str, ...]
     subtitle_encoder: str
@@ -30,15 +30,16 @@ class Codec:
 
 
 _AUDIO = ("aac", "mp3", "ac3", "eac3", "alac")
+_PCM = ("pcm_s16le", "pcm_s16be", "pcm_s24le", "pcm_s24be", "pcm_s32le", "pcm_s32be", "pcm_f32le")
 _MP4 = Container("mp4", ("h264", "hevc", "av1", "vp9"), (*_AUDIO, "opus", "flac"), "aac", ("mov_text",), "mov_text")
 CONTAINERS = {
     ".mp4": _MP4,
     ".m4v": _MP4,
-    ".mov": replace(_MP4, muxer="mov", video=("h264", "hevc", "prores"), audio=(*_AUDIO, "pcm_s", "pcm_f")),
+    ".mov": replace(_MP4, muxer="mov", video=("h264", "hevc", "prores"), audio=(*_AUDIO, *_PCM, "pcm_f32be")),
     ".mkv": Container(
         "matroska",
         ("h264", "hevc", "av1", "vp9", "prores", "ffv1"),
-        (*_AUDIO, "opus", "flac", "vorbis", "mp2", "dts", "truehd", "pcm_s16", "pcm_s24", "pcm_s32", "pcm_f32le"),
+        (*_AUDIO, *_PCM, "opus", "flac", "vorbis", "mp2", "dts", "truehd"),
         "flac",
         ("subrip", "ass", "webvtt", "dvd_subtitle", "dvb_subtitle", "hdmv_pgs_subtitle"),
         "subrip",

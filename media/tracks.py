@@ -12,6 +12,7 @@ from av.stream import Stream
 
 from .formats import Container
 from .notices import Notices
+from .sound import SoundConverter
 from .survey import main_video
 
 # Tags that describe the old encoding and would be wrong for the new one.
@@ -43,8 +44,8 @@ class Tracks:
         self._start, self._delay, self._stretch = start, delay, stretch
         self._targets: dict[int, Any] = {}
         self._converted: set[int] = set()
+        self._sounds: dict[int, SoundConverter] = {}
         self._clocks: dict[int, tuple[Fraction, Fraction, Fraction]] = {}  # a track's shift, last start and last end
-        self._decoded_until: dict[int, Fraction] = {}
 
         video = main_video(source, Path(source.name))
         output.metadata.update(_tags(source.metadata))
@@ -83,11 +84,14 @@ class Tracks:
             self._notices.add(f"{label} is left out: slow motion has no sound")
             return
         held = {"audio": container.audio, "subtitle": container.subtitles}.get(stream.type, ())
+        if codec == "mp3" and container.muxer == "mp4" and decoder.sample_rate < 16_000:  # outside its standard
+            held = ()
         target: Any
-        if codec.startswith(held) or (stream.type == "attachment" and container.muxer == "matroska"):
+        if codec in held or (stream.type == "attachment" and container.muxer == "matroska"):
             target = self._output.add_stream_from_template(stream)
         elif stream.type == "audio" and decoder:
             target = self._add_audio_encoder(decoder)
+            self._sounds[stream.index] = SoundConverter(target, self._shown_at(self._start))
             self._converted.add(stream.index)
         elif stream.type == "subtitle" and decoder and decoder.codec.text_sub:
             decoder.open(strict=False)
@@ -135,7 +139,7 @@ class Tracks:
                     packet.stream = target
                     yield packet
             elif target.type == "audio":
-                yield from self._convert_audio(packet, target)
+                yield from self._convert_audio(packet, self._sounds[index])
             elif packet.size:
                 yield from self._convert_subtitle(packet, target)
 
@@ -144,7 +148,9 @@ class Tracks:
         index, unit = packet.stream.index, packet.time_base
         shift, last, end = self._clocks.get(index, (Fraction(0), None, self._shown_at(self._start)))
         time = end if packet.pts is None else self._shown_at(packet.pts * unit) + shift
-        if last is not None and time <= last and packet.stream.type == "audio":
+        # TrueHD's packets are shorter than Matroska's millisecond. Setting them apart would slow the sound.
+        may_tie = index in self._converted or self._container.muxer == "matroska"
+        if last is not None and packet.stream.type == "audio" and (time < last if may_tie else time <= last):
             if time < last - Fraction(1, 4):  # the clock restarts where streams were joined
                 shift, time = shift + end - time, end
             time = max(time, last + max(unit, _MILLISECOND))
@@ -154,16 +160,11 @@ class Tracks:
         packet.duration = round((packet.duration or 0) * self._stretch)
         self._clocks[index] = shift, time, time + (packet.duration or 0) * unit
 
-    def _convert_audio(self, packet: Any, target: av.AudioStream) -> Iterator[av.Packet]:
-        index, unit = packet.stream.index, packet.stream.time_base
+    def _convert_audio(self, packet: Any, converter: SoundConverter) -> Iterator[av.Packet]:
         for frame in self._decoded(packet):
-            if frame.pts is None:  # as for the last frame of WMA, which the encoder would put back at the start
-                frame.pts = round(self._decoded_until.get(index, self._shown_at(self._start)) / unit)
-            frame.time_base = unit
-            self._decoded_until[index] = frame.pts * unit + Fraction(frame.samples, frame.sample_rate)
-            yield from target.encode(frame)
+            yield from converter.encode(frame, packet.stream.time_base)
         if not packet.size:
-            yield from target.encode(None)
+            yield from converter.finish()
 
     def _decoded(self, packet: Any) -> list[Any]:
         try:

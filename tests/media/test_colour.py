@@ -4,11 +4,12 @@ import av
 import numpy as np
 import pytest
 import torch
-from media.video_fixtures import blend, decode, flat, make_video, pan, planes_of, rgb_of, scene
 from widekernel.media.colour import planes_to_rgb, rgb_to_planes
 from widekernel.media.interpolation import interpolate_video
 from widekernel.media.planes import Planes
 from widekernel.media.video_reader import VideoReader
+
+from media.video_fixtures import blend, decode, flat, make_video, pan, planes_of, rgb_of, scene
 
 MASTERING = "G(13250,34500)B(7500,3000)R(34000,16000)WP(15635,16450)L(10000000,50)"
 

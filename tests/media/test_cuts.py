@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from media.video_fixtures import blend, make_video, pan, rgb_of, scene
 from PIL import Image
 from widekernel.media.cuts import is_cut, thumbnail
 from widekernel.media.interpolation import interpolate_video
+
+from media.video_fixtures import blend, make_video, pan, rgb_of, scene
 
 
 def tensor(image):

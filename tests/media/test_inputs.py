@@ -3,10 +3,11 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from media.video_fixtures import blend, decode, flat, make_video, never, pan, rgb_of, scene, sound, times_of
 from PIL import Image
 from widekernel.media.folder_reader import FolderReader
 from widekernel.media.interpolation import interpolate_video
+
+from media.video_fixtures import blend, decode, flat, make_video, never, pan, rgb_of, scene, sound, times_of
 
 
 def refused(source, message, between=never, kind=ValueError, **options):

@@ -6,9 +6,10 @@ import threading
 
 import pytest
 import torch
-from media.video_fixtures import blend, decode, flat, make_video, never, pan, sound
 from widekernel.media import video_reader, video_writer
 from widekernel.media.interpolation import interpolate_video
+
+from media.video_fixtures import blend, decode, flat, make_video, never, pan, sound
 
 
 @pytest.fixture

@@ -4,9 +4,10 @@ import av
 import numpy as np
 import pytest
 import torch
-from media.video_fixtures import decode, make_video, pan
 from widekernel.media.colour import to_rgb
 from widekernel.media.seeking import SeekingReader
+
+from media.video_fixtures import decode, make_video, pan
 
 GROUPS = {"crf": "10", "preset": "veryfast", "x264-params": "keyint=8:min-keyint=8:bframes=2:b-adapt=0"}
 OPEN_GROUPS = GROUPS | {"x264-params": GROUPS["x264-params"] + ":open-gop=1"}

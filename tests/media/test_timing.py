@@ -4,9 +4,10 @@ from pathlib import Path
 
 import av
 import pytest
-from media.video_fixtures import FILM, beep_of, blend, decode, flat, make_video, never, pan, planes_of, sound, times_of
 from widekernel.media.interpolation import interpolate_video
 from widekernel.media.video_reader import VideoReader
+
+from media.video_fixtures import FILM, beep_of, blend, decode, flat, make_video, never, pan, planes_of, sound, times_of
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])

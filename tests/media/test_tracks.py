@@ -1,5 +1,9 @@
+from fractions import Fraction
+
 import av
 import pytest
+from widekernel.media.interpolation import interpolate_video
+
 from media.video_fixtures import (
     beep_of,
     blend,
@@ -12,7 +16,6 @@ from media.video_fixtures import (
     subtitles,
     times_of,
 )
-from widekernel.media.interpolation import interpolate_video
 
 CUES = [(100, 200, "Voilà"), (600, 300, "Fin")]
 
@@ -116,3 +119,43 @@ def test_sound_that_an_edit_list_hides_stays_out_of_matroska(tmp_path):
     interpolate_video(source, tmp_path / "out.mkv", blend)
     assert times_of(tmp_path / "out.mkv")[0] <= 0.1
     assert beep_of(tmp_path / "out.mkv")[0] == pytest.approx(0.5, abs=0.003)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate", "muxer", "suffix"),
+    [
+        ("in.ts", "aac", 48000, {"mpegts_flags": "latm"}, "mp4"),  # as European broadcasts wrap AAC
+        ("in.mkv", "mp3", 11025, {}, "mp4"),
+    ],
+)
+def test_rarer_sound_stays_in_sync(tmp_path, name, codec, rate, muxer, suffix):
+    track = sound(codec, rate=rate, layout="stereo")
+    source = make_video(tmp_path / name, pan(25), rate=25, extras=[track], muxer=muxer)
+    interpolate_video(source, tmp_path / f"out.{suffix}", blend)
+    assert beep_of(tmp_path / f"out.{suffix}")[0] == pytest.approx(beep_of(source)[0], abs=0.003)
+
+
+def test_sound_that_turns_from_stereo_to_surround_is_converted(tmp_path):
+    parts = [
+        make_video(tmp_path / "part.ts", pan(25), rate=25, extras=[sound("ac3", beep=beep, layout=layout)]).read_bytes()
+        for layout, beep in (("stereo", 2), ("5.1(side)", 0.5))
+    ]
+    (tmp_path / "in.ts").write_bytes(b"".join(parts))
+    interpolate_video(tmp_path / "in.ts", tmp_path / "out.webm", blend)
+    assert beep_of(tmp_path / "out.webm") == pytest.approx((1.5, 2), abs=0.06)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_packets_under_a_millisecond_do_not_slow_the_sound(tmp_path, suffix):
+    def as_short_as_truehds(container):
+        [whole] = sound("pcm_s16le")(container)
+        data, packets = bytes(whole), []
+        for start in range(0, 48000, 40):
+            packet = av.Packet(data[2 * start : 2 * start + 80])
+            packet.stream, packet.time_base, packet.pts, packet.dts = whole.stream, Fraction(1, 48000), start, start
+            packets.append(packet)
+        return packets
+
+    source = make_video(tmp_path / "in.mkv", pan(25), rate=25, extras=[as_short_as_truehds])
+    interpolate_video(source, tmp_path / f"out.{suffix}", blend)
+    assert beep_of(tmp_path / f"out.{suffix}")[0] == pytest.approx(0.5, abs=0.003)
