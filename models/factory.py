@@ -73,7 +73,7 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, grow_to: int | None, kwa
     load_weights(model, checkpoint, grow_to)
     if kwargs.get("features_only") and _shapes(model) == fresh_form:
         # timm's feature wrappers rename and drop layers, so the checked weights have to go in before it wraps.
-        overlay = {"state_dict": model.state_dict(), "first_conv": None}
+        overlay: Any = {"state_dict": model.state_dict(), "first_conv": None}
         model = timm.create_model(name, pretrained=True, **kwargs | {"pretrained_cfg_overlay": overlay})
         model.pretrained_cfg.pop("state_dict")
     elif kwargs.get("features_only"):

@@ -112,8 +112,9 @@ class ConvBn(Mergeable):
         self.reparameterize()
         if not isinstance(bn, nn.Identity):
             scale, shift = _scale_and_shift(bn)
-            weight = self.conv.weight
+            weight, bias = self.conv.weight, self.conv.bias
+            assert bias is not None
             # Not a matrix product, which autocast or TF32 would round.
-            self.conv.bias = nn.Parameter(self.conv.bias + (weight.flatten(1) * shift).sum(1), weight.requires_grad)
+            self.conv.bias = nn.Parameter(bias + (weight.flatten(1) * shift).sum(1), weight.requires_grad)
             weight.mul_(scale.reshape(-1, *[1] * (weight.ndim - 2)))
         return nn.Identity()

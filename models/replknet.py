@@ -140,7 +140,7 @@ class Stage(nn.Module):
 
 
 def _stem(in_chans: int, width: int, small_images: bool, **factory: Any) -> nn.Sequential:
-    unit = partial(ConvBn, relu=True, **factory)
+    unit: Any = partial(ConvBn, relu=True, **factory)
     if small_images:
         half = width // 2
         return nn.Sequential(unit(in_chans, half, 3), unit(half, half, 3), *_transition(half, width, True, **factory))
@@ -153,7 +153,7 @@ def _stem(in_chans: int, width: int, small_images: bool, **factory: Any) -> nn.S
 
 
 def _transition(old: int, new: int, small_images: bool, **factory: Any) -> nn.Sequential:
-    unit = partial(ConvBn, relu=True, **factory)
+    unit: Any = partial(ConvBn, relu=True, **factory)
     if small_images:
         return nn.Sequential(unit(old, new, 3), nn.MaxPool2d(2, ceil_mode=True), unit(new, new, 3))
     return nn.Sequential(unit(old, new), unit(new, new, 3, 2, depthwise=True))
