@@ -40,4 +40,4 @@ class FolderWriter:
     def _upright(self, packed: NDArray) -> NDArray:
         transposed, flips = orientation(self._matrix)
         planar = packed.transpose(2, 1, 0) if transposed else packed.transpose(2, 0, 1)
-        return np.flip(planar, flips).transpose(1, 2, 0)
+        return np.flip(planar, tuple(flips)).transpose(1, 2, 0)

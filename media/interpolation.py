@@ -181,7 +181,7 @@ def _pairs(reader: VideoReader | FolderReader, detect_cuts: bool) -> Generator[_
     """Each frame with the next. A pair waits until the changes on both sides of it are known."""
     waiting: deque[tuple[StoredFrame, StoredFrame, Change]] = deque()
     earlier: deque[Change] = deque(maxlen=NEIGHBOURS)
-    pause = max(_PAUSE_SECONDS, _PAUSE_FRAMES / reader.timing.rate)
+    pause = max(Fraction(_PAUSE_SECONDS), _PAUSE_FRAMES / reader.timing.rate)
 
     def judge() -> _Pair:
         first, second, change = waiting.popleft()

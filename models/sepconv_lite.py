@@ -42,7 +42,7 @@ class SepConvLite(nn.Module):
         self.composer = nn.Sequential(Residual(_PICTURE_WIDTH, dilation=2), Residual(_PICTURE_WIDTH))
         # For each of 2x2 pixels and both frames: a vertical filter, a horizontal one, and a vote in the blend.
         self.filters = zeroed(nn.Conv2d(_PICTURE_WIDTH, 4 * 2 * (2 * _TAPS + 1), 1, bias=False))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(
         self, first: Tensor, second: Tensor, time: float | Tensor = 0.5, motion: Tensor | None = None

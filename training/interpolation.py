@@ -30,8 +30,8 @@ def frame_scores(made: Tensor, truth: Tensor) -> dict[str, Tensor]:
     made = made.clamp(0, 1).mul(255).round() / 255
     error = (made - truth).double().square().mean((1, 2, 3))
     bottom, right = (max(0, _SSIM_WINDOW - size) for size in truth.shape[2:])
-    padded = (F.pad(frame, (0, right, 0, bottom), mode="replicate") for frame in (made, truth))
-    ssim: Any = structural_similarity_index_measure(*padded, data_range=1.0, reduction="none")  # type: ignore[arg-type]
+    made, truth = (F.pad(frame, (0, right, 0, bottom), mode="replicate") for frame in (made, truth))
+    ssim: Any = structural_similarity_index_measure(made, truth, data_range=1.0, reduction="none")
     return {"psnr": -10 * error.clamp(min=_ROUNDING_ERROR).log10(), "ssim": ssim.view(-1)}
 
 
