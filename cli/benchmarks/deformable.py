@@ -1,6 +1,7 @@
 """Checks and times DCNv4: its forward, or its backward to the values, offsets and weights."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -41,7 +42,7 @@ class Problem:
 
     def _dcnv4(self, value: torch.Tensor, offset_mask: torch.Tensor, backend: str) -> torch.Tensor:
         g = self.geometry
-        named = {"groups": g.groups, "offset_scale": g.offset_scale, "remove_center": g.remove_center}
+        named: dict[str, Any] = {"groups": g.groups, "offset_scale": g.offset_scale, "remove_center": g.remove_center}
         return ops.dcnv4(value, offset_mask, g.kernel, g.stride, g.padding, g.dilation, **named, backend=backend)
 
     def _in_float64(self, nudge: float = 0.0) -> dict[str, torch.Tensor]:

@@ -19,22 +19,26 @@ _SEARCHED = 10  # tile sizes for each reach and depth
 
 
 class Costs(NamedTuple):
-    """Picoseconds of one multiprocessor."""
+    """Times are picoseconds of one multiprocessor."""
 
     thread: float  # in each round
     point: float
     point_unit: float  # for each point and unit of channels
     window_byte: float
+    narrow_window_byte: float  # where pixels are not aligned to 16 bytes
     few_warps: float  # the time grows by this share, divided by the number of resident warps
     few_blocks: float
+    uneven: float  # like `few_blocks`, where a block's warps do not divide among the 4 schedulers
+    last_wave: float  # the share of a wave of blocks that the start and the end waste
     direct_point: float
     direct_point_unit: float
 
 
-COSTS = {
-    "forward": Costs(1500, 300, 300, 8, 2, 0.2, 1000, 800),
-    "offset_gradient": Costs(3000, 300, 300, 8, 2, 0.2, 1000, 1600),
-    "value_gradient": Costs(3000, 400, 600, 8, 2, 0.2, 3000, 4500),
+# Fitted to timings on an H200.
+_COSTS = {
+    "forward": Costs(800, 340, 230, 22, 36, 0.025, 0.26, 0.44, 0.25, 340, 1100),
+    "offset_gradient": Costs(1100, 740, 110, 24, 37, 4.8, 0.23, 0.26, 0.26, 350, 1800),
+    "value_gradient": Costs(1700, 320, 590, 26, 24, 2.6, 0.045, 0.12, 0.074, 3000, 4200),
 }
 
 
@@ -43,7 +47,7 @@ def choose(task: Task, card: Card) -> Tiling | None:
     """None stands for the direct kernel."""
     reach = _usual_reach(task.geometry)
     tilings = [tiling for units in _depths(task) for tiling in _fitting(task, card, units, reach)]
-    return min([*tilings, None], key=lambda tiling: estimate(task, tiling, card, COSTS[task.name]))
+    return min([*tilings, None], key=lambda tiling: _estimate(task, tiling, card))
 
 
 def candidates(task: Task, card: Card) -> list[Tiling | None]:
@@ -52,7 +56,7 @@ def candidates(task: Task, card: Card) -> list[Tiling | None]:
     found = [choose(task, card), None]
     for units, reach in product(_depths(task), (usual // 2, usual, 3 * usual // 2, 2 * usual, 3 * usual)):
         fitting = _fitting(task, card, units, reach)
-        found += sorted(fitting, key=lambda tiling: estimate(task, tiling, card, COSTS[task.name]))[:_SEARCHED]
+        found += sorted(fitting, key=lambda tiling: _estimate(task, tiling, card))[:_SEARCHED]
     return list(dict.fromkeys(found))
 
 
@@ -69,9 +73,9 @@ def fits(task: Task, tiling: Tiling, card: Card) -> bool:
     )
 
 
-def estimate(task: Task, tiling: Tiling | None, card: Card, costs: Costs) -> float:
+def _estimate(task: Task, tiling: Tiling | None, card: Card) -> float:
     """Picoseconds, without those of the launch."""
-    geometry = task.geometry
+    geometry, costs = task.geometry, _COSTS[task.name]
     if tiling is None:
         points = geometry.batch * prod(geometry.out_size) * geometry.groups * geometry.points
         units = ceil_div(geometry.group_channels, task.unit)
@@ -81,14 +85,18 @@ def estimate(task: Task, tiling: Tiling | None, card: Card, costs: Costs) -> flo
     full_tiles, rest = divmod(geometry.out_size[0], tiling.height)
     threads = (full_tiles * tiling.threads + tiling._replace(height=rest).threads) / (full_tiles + (rest > 0))
     block = threads * (costs.thread + geometry.points * (costs.point + tiling.units * costs.point_unit))
-    block += plans.window_bytes(task, tiling) * costs.window_byte
+    aligned = task.vector * task.dtype.itemsize == 16
+    block += plans.window_bytes(task, tiling) * (costs.window_byte if aligned else costs.narrow_window_byte)
     block *= plans.parts(task, tiling) if task.name == "offset_gradient" else 1
 
     blocks, warps = ceil_div(plans.blocks(task, tiling), card.multiprocessors), tiling.threads // 32
     room_for_warps = 4 * ceil_div(tiling.largest_blocks * plans.MOST_THREADS, 128)
     room_for_blocks = (card.shared_bytes + 1024) // (plans.shared_bytes(task, tiling) + 1024)  # each costs 1 KB more
     resident = min(blocks, room_for_warps // warps, room_for_blocks)
-    return blocks * block * (1 + costs.few_warps / (resident * warps) + costs.few_blocks / resident)
+    slowdown = (
+        1 + costs.few_warps / (resident * warps) + (costs.few_blocks + costs.uneven * (-warps % 4) / warps) / resident
+    )
+    return (blocks + costs.last_wave * resident) * block * slowdown
 
 
 def _suits_tiles(task: Task) -> bool:

@@ -2,8 +2,9 @@
 // window to the sink. See tiled.cuh for what a block and a thread own.
 //
 // Shared memory has native atomics for integers only, so the window is in 32-bit fixed point. Each channel's scale
-// comes from a bound on the tile's terms. Where a bound is not finite, all points count as far. A lane keeps channel c
-// ^ (lane % 8) of a plane in its register c, so that a warp's atomics fall in 32 different banks.
+// comes from a bound on the tile's terms. Where a bound is not finite, all points count as far.
+//
+// A lane's register c has channel c ^ (lane % 8) of a plane, so that a warp's atomics fall in 32 different banks.
 
 #include "sink.cuh"
 #include "tiled.cuh"

@@ -23,7 +23,7 @@ struct Axis {
   Divisor output, tile, tiles;
 };
 
-// Made by `_launch` in plans.py.
+// Made by `_shape` in plans.py.
 struct Shape {
   Real scale, scale_remainder;  // their sum is the scale in float64
   Axis down, across;

@@ -9,7 +9,7 @@
 #include "window.cuh"
 
 constexpr int RECORD_WORDS = (RECORD * sizeof(Element) + 3) / 4, SHEET_PITCH = 4 * (RECORD_WORDS | 1);
-constexpr int THREADS = 288;  // at most
+constexpr int THREADS = 288;  // at most: MOST_THREADS in plans.py
 
 // Moves on by `count` pixels of `pitch` elements, in one multiplication.
 template <class T>

@@ -28,8 +28,6 @@ struct Ruler {
   float window_middle, map_middle;  // from the centre
   float window_radius;
 
-  Ruler() = default;
-
   // The window starts at pixel `start`. Quads are 2 * `pitch` bytes apart, and their two pixels `odd_bytes`.
   __device__ __forceinline__ Ruler(const Axis& axis, int centre, int start, u32 first_parity, u32 base, u32 pitch,
                                    u32 odd_bytes)
