@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..media.publishing import check_output, published
+from ..media.terminal import printable
 from .arguments import Parser, image_side, positive_count
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> int:
             classifier.model.requires_grad_(False)  # spares the weights' gradients
             panels.append(measure_field(classifier, pictures, title, options.device))
             classifier.model.cpu()
-            print(f"{title}: {', '.join(panels[-1].describe_squares())}", flush=True)
+            print(f"{printable(title)}: {', '.join(panels[-1].describe_squares())}", flush=True)
     with published(output, overwrite=options.overwrite) as partial:
         draw_fields(panels).save(partial, "PNG")
     kind = "pictures" if options.images else "generated pictures"

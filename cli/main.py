@@ -4,6 +4,8 @@ import importlib
 import os
 import sys
 
+from ..media.terminal import printable_lines
+
 SUBCOMMANDS = {
     "train": "train a model",
     "eval": "score a checkpoint",
@@ -46,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
     except _USER_ERRORS as error:
         if os.environ.get("WIDEKERNEL_TRACEBACK") == "1":
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(printable_lines(f"error: {error}"), file=sys.stderr)
         return 1
 
 

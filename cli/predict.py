@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from ..media.publishing import check_output, published
 from ..media.spreadsheet import write_csv
+from ..media.terminal import printable, printable_lines
 from .arguments import Parser, open_classifier, positive_count
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ def main(argv: list[str]) -> int:
 
     text = _FORMATS[chosen](_predict(options))
     if output is None:
+        if sys.stdout.isatty():
+            text = printable_lines(text)  # CSV holds names as they are
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="")
         return 0
@@ -66,7 +69,7 @@ def _predict(options: argparse.Namespace) -> list["Prediction"]:
         for prediction in tqdm(results, total=len(files), unit=noun, disable=None, leave=False):
             predictions.append(prediction)
             if prediction.error:
-                tqdm.write(f"skipped: {prediction.error}", sys.stderr)
+                tqdm.write(f"skipped: {printable(prediction.error)}", sys.stderr)
     unreadable = sum(prediction.error is not None for prediction in predictions)
     if unreadable == len(files):
         raise ValueError(f"no {noun} could be read")
@@ -82,13 +85,9 @@ def _table(predictions: Sequence["Prediction"]) -> str:
     rows = [("file", "probability", "class")]
     for prediction in predictions:
         for rank, (name, probability) in enumerate(zip(prediction.classes, prediction.probabilities, strict=True)):
-            rows.append(("" if rank else _printable(str(prediction.file)), f"{probability:.4f}", _printable(name)))
+            rows.append(("" if rank else printable(str(prediction.file)), f"{probability:.4f}", printable(name)))
     width = max(len(file) for file, _, _ in rows)
     return "".join(f"{file:<{width}}  {probability:>11}  {name}\n" for file, probability, name in rows)
-
-
-def _printable(name: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in name)
 
 
 def _csv(predictions: Sequence["Prediction"]) -> str:

@@ -12,9 +12,9 @@ from .merging import Mergeable, is_plain_convolution
 MAX_KERNEL_SIZE = 255
 
 
-def check_kernel_size(size: Any) -> None:
+def check_kernel_size(size: Any, name: str = "the kernel size to grow to") -> None:
     if not isinstance(size, int) or size % 2 == 0 or not 3 <= size <= MAX_KERNEL_SIZE:
-        raise ValueError(f"the kernel size to grow to must be an odd number from 3 to {MAX_KERNEL_SIZE}, got {size!r}")
+        raise ValueError(f"{name} must be an odd number from 3 to {MAX_KERNEL_SIZE}, got {size!r}")
 
 
 def grow_kernels(model: nn.Module, size: int) -> list[str]:

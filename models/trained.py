@@ -111,6 +111,12 @@ def size_refusal(classifier: TrainedClassifier, size: Sequence[int]) -> str | No
     return None
 
 
+def size_arguments(name: str, image_size: int | None) -> dict[str, Any]:
+    """A model that takes one size only, as most vision transformers do, has to be built for it."""
+    record = get_pretrained_cfg(name) if ":" not in name and timm.is_model(name) else None
+    return {"img_size": image_size} if image_size and record and record.fixed_input_size else {}
+
+
 def _read(path: Path) -> Checkpoint:
     if path.suffix == ".onnx":
         raise ValueError(f"{path} is for an ONNX runtime; name the checkpoint or the .safetensors export")
@@ -140,7 +146,7 @@ def _arguments_for(name: str, checkpoint: Checkpoint | None, image_size: int | N
     record = get_pretrained_cfg(name) if ":" not in name and timm.is_model(name) else None
     if record is None:
         return {}
-    arguments = {"img_size": image_size} if image_size and record.fixed_input_size else {}
+    arguments = size_arguments(name, image_size)
     for layer in layer_names(record.first_conv) if checkpoint else ():
         weight = checkpoint.state_dict.get(f"{layer}.weight") if checkpoint else None
         if weight is not None and weight.ndim >= 4 and weight.shape[1] == 1:
@@ -169,12 +175,13 @@ def _describe(name: str, arguments: dict[str, Any], model: Any) -> Description:
         model_name=name,
         model_arguments=arguments | {"num_classes": model.num_classes},
         class_names=_default_class_names(model),
-        preprocessing=(clip_preprocessing if clips else _picture_preprocessing)(model, arguments.get("in_chans")),
+        preprocessing=(clip_preprocessing if clips else picture_preprocessing)(model, arguments.get("in_chans")),
         data={"name": "video_folder" if clips else "folder", "root": None, "batch_size": 8 if clips else 32},
     )
 
 
-def _picture_preprocessing(model: nn.Module, in_chans: int | None) -> dict[str, Any]:
+def picture_preprocessing(model: nn.Module, in_chans: int | None) -> dict[str, Any]:
+    """timm's settings for the model's weights, with the mean and deviation averaged for another channel count."""
     config = resolve_model_data_config(model)
     channels = in_chans or config["input_size"][0]
     preprocessing = {key: config[key] for key in ("interpolation", "crop_pct", "crop_mode")}
@@ -188,7 +195,12 @@ def _default_class_names(model: Any) -> list[str]:
     names = model.pretrained_cfg.get("label_names")
     if isinstance(names, (list, tuple)) and len(names) == model.num_classes:
         return [str(name) for name in names]
-    if subset := infer_imagenet_subset(model):
-        imagenet = ImageNetInfo(subset)
-        return [imagenet.index_to_description(index) for index in range(model.num_classes)]
-    return [str(index) for index in range(model.num_classes)]
+    return imagenet_class_names(model) or [str(index) for index in range(model.num_classes)]
+
+
+def imagenet_class_names(model: Any) -> list[str] | None:
+    """In words, if the model has as many classes as one of ImageNet's sets."""
+    if not (subset := infer_imagenet_subset(model)):
+        return None
+    imagenet = ImageNetInfo(subset)
+    return [imagenet.index_to_description(index) for index in range(model.num_classes)]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ..media.terminal import printable
 from .confusion_picture import draw_confusion
 from .run_folder import RunFolder, atomic_write
 
@@ -51,7 +52,7 @@ def class_figures(names: Sequence[str], counts: Counter[tuple[int, int]]) -> lis
 
 
 def _table(figures: list[dict[str, Any]]) -> str:
-    rows, lines = [row for row in figures if row["samples"]], []
+    rows, lines = [row | {"class": printable(row["class"])} for row in figures if row["samples"]], []
     if len(rows) > TABLE_ROWS:
         lines.append(f"the {TABLE_ROWS} of {len(rows)} classes with the lowest recall:")
         rows = sorted(rows, key=lambda row: row["recall"])[:TABLE_ROWS]

@@ -1,15 +1,18 @@
 """The classification task: cross-entropy to train, top-1 accuracy to score."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from ..models import Checkpoint, Description
 from ..models.clips import CLIP_FORMATS, takes_clips
+from ..models.trained import imagenet_class_names, size_arguments
 from .augmentation import BatchAugmentation
 from .class_report import report_classes
 from .config import EvalConfig, LoaderConfig, TrainConfig
@@ -20,6 +23,10 @@ from .data.preprocessing import Preprocess, resolve_preprocessing
 from .loaders import Batch, Samples
 from .run_folder import RunFolder
 from .task import Setup, Task, build_model
+
+logger = logging.getLogger(__name__)
+
+_TOO_SMALL = ("Calculated padded input size", "Given input size")  # how PyTorch's convolutions and pools begin
 
 
 class Classification(Task):
@@ -51,7 +58,9 @@ class Classification(Task):
     def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
         cls._check_model(config.model.name)
         splits = cls._read_splits(config.data, None, True)
-        model, arguments = build_model(config.model, checkpoint, num_classes=len(splits.class_names))
+        model, arguments = _build(config, checkpoint, num_classes=len(splits.class_names))
+        if checkpoint and checkpoint.description:
+            _follow_class_names(model, checkpoint, splits.class_names)
         description = cls._describe(config, model, arguments, splits.class_names)
         # Preloading would repeat one random crop of each image for the whole run.
         augment = not (config.augmentation and config.augmentation.preload)
@@ -66,8 +75,10 @@ class Classification(Task):
     @classmethod
     def set_up_scoring(cls, config: EvalConfig, checkpoint: Checkpoint | None) -> Setup:
         cls._check_model(config.model.name)
-        model, arguments = build_model(config.model, checkpoint)
+        model, arguments = _build(config, checkpoint)
         saved = checkpoint.description.class_names if checkpoint and checkpoint.description else None
+        if saved == imagenet_class_names(model):  # an exported timm file, whose classes the data names by synset
+            saved = None
         splits = cls._read_splits(config.data, saved, False)
         if saved and splits.class_names != saved:
             raise ValueError(f"the model has the classes {saved}, but data={config.data.name} has {splits.class_names}")
@@ -135,10 +146,12 @@ class Classification(Task):
             images = images.to(memory_format=torch.channels_last if images.ndim == 4 else torch.channels_last_3d)
         try:
             return self.model(images)
-        except AssertionError as error:  # how timm's models of one fixed size refuse another
+        except (AssertionError, RuntimeError) as error:  # timm's models of one fixed size refuse another by `assert`
+            if isinstance(error, RuntimeError) and not str(error).startswith(_TOO_SMALL):
+                raise
             raise ValueError(
                 f"{self.description.model_name} refuses images of data.image_size={images.shape[-1]} "
-                f"(null takes the model's own size, and +model.arguments.img_size=N changes that): {error}"
+                f"(null takes the model's own size): {error}"
             ) from error
 
 
@@ -155,6 +168,41 @@ class _Renumbered:
     def __getitem__(self, index: int) -> tuple[Any, int]:
         image, label = self.images[index]
         return image, self.outputs[label]
+
+
+def _build(
+    config: TrainConfig | EvalConfig, checkpoint: Checkpoint | None, **from_data: Any
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Our own checkpoints record the size that their model was built for."""
+    if checkpoint and checkpoint.description:
+        return build_model(config.model, checkpoint, **from_data)
+    if "img_size" not in config.model.arguments:
+        from_data |= size_arguments(config.model.name, config.data.image_size)
+    model, arguments = build_model(config.model, checkpoint, **from_data)
+    if size := arguments.get("img_size"):  # timm leaves the size of the weights in the record
+        record: Any = model.pretrained_cfg
+        record["input_size"] = (record["input_size"][0], *to_2tuple(size))
+    return model, arguments
+
+
+def _follow_class_names(model: Any, checkpoint: Checkpoint, names: list[str]) -> None:
+    """With as many classes as before, the classifier was loaded row by row, though the names may differ."""
+    rows = {name: row for row, name in enumerate(checkpoint.require_description().class_names)}
+    if len(rows) != len(names) or list(rows) == names:
+        return
+    kept = {row: rows[name] for row, name in enumerate(names) if name in rows}
+    heads = model.get_classifier()
+    with torch.no_grad():
+        for head in heads if isinstance(heads, tuple) else (heads,):
+            layer = [part for part in head.modules() if hasattr(part, "reset_parameters")][-1]
+            loaded = [parameter.clone() for parameter in layer.parameters()]
+            layer.reset_parameters()
+            for parameter, before in zip(layer.parameters(), loaded, strict=True):
+                parameter[list(kept)] = before[list(kept.values())]
+    logger.warning(
+        "%s: its classes are not the data's; the classifier keeps %d of %d by name, and starts any others at random",
+        *(checkpoint.path, len(kept), len(names)),
+    )
 
 
 def _name_outputs(model: Any, found: list[str], config: EvalConfig) -> list[str]:

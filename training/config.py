@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ..models.growth import check_kernel_size
 from ..ops import BACKENDS
 
 
@@ -35,7 +36,8 @@ class ModelConfig(WeightsConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.kernel_size is None or self.kernel_size > 0, "model.kernel_size", "positive", self.kernel_size)
+        if self.kernel_size is not None:
+            check_kernel_size(self.kernel_size, "model.kernel_size")
 
 
 @dataclass

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from ..media.fonts import label_font
+from ..media.terminal import printable
 
 _MAX_SIDE = 2000  # pixels of the matrix; with more classes than that, neighbours share a pixel
 _TEXT = 13
@@ -67,7 +68,7 @@ def _axis(title: str, ticks: list[tuple[float, str]], depth: int, length: int, a
 
 def _caption(name: str, index: int) -> str:
     """The name, or the class's number if the font would draw boxes."""
-    name = " ".join(name.split())
+    name = printable(" ".join(name.split()))
     missing = bytes(label_font(_TEXT).getmask("\uffff"))
     if any(bytes(label_font(_TEXT).getmask(letter)) == missing for letter in name if not letter.isascii()):
         return f"class {index}"

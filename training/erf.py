@@ -12,6 +12,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from ..media.field_picture import Panel
 from ..media.images import UnreadablePicture, read_picture
+from ..media.terminal import printable
 from ..models import TrainedClassifier
 from ..models.clips import takes_clips
 from ..models.devices import usable_device
@@ -59,4 +60,4 @@ def _readable(files: Iterable[Path]) -> Iterator[Image.Image]:
         try:
             yield read_picture(file)
         except UnreadablePicture as error:
-            logger.warning("skipped: %s", error)
+            logger.warning("skipped: %s", printable(str(error)))

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from ..media.terminal import printable
 from .config import LoaderConfig
 from .seeding import seed_batch, seed_host
 
@@ -158,7 +159,7 @@ class Loaders(LightningDataModule):
         for message in messages:
             if message not in self.unreadable:
                 self.unreadable.add(message)
-                logger.warning("left out %s", message)
+                logger.warning("left out %s", printable(message))
 
     def _training_batches(self) -> Iterator[Batch]:
         assert self.trainer is not None and self.train_set is not None

@@ -12,6 +12,7 @@ from ..models import Checkpoint, Description
 from .config import TrainConfig
 from .loaders import Loaders
 from .overrides import flatten, is_path_key
+from .ranks import gather
 from .run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,10 @@ def check_same_classes(checkpoint: Checkpoint, description: Description) -> None
 
 
 class KeepPosition(Callback):
-    """Saves which batch comes next. Lightning then meets the rest of that epoch as a short, new one."""
+    """Saves which batch comes next, and the unreadable files so far.
+
+    Lightning then meets the rest of that epoch as a short, new one.
+    """
 
     def __init__(self, loaders: Loaders) -> None:
         self.loaders = loaders
@@ -76,6 +80,9 @@ class KeepPosition(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         loaders = self.loaders
         checkpoint["position"] = {"epoch": loaders.epoch, "batch": loaders.batch, "of": loaders.batches_per_epoch}
+        if "optimizer_states" in checkpoint:  # best.ckpt gets passed on, and needs no list of the user's files
+            files = sorted(set().union(*gather(trainer, loaders.unreadable)))
+            checkpoint["unreadable"] = {"root": loaders.config.root, "files": files}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         batches = self.loaders.batches_per_epoch
@@ -86,6 +93,9 @@ class KeepPosition(Callback):
         epoch, batch = self.loaders.epoch, self.loaders.batch = position["epoch"], position["batch"]
         if 0 < (trainer.max_epochs or 0) < (begun := epoch + (batch > 0)):
             raise ValueError(f"cannot resume with trainer.max_epochs={trainer.max_epochs}: {begun} epochs have begun")
+        # Under another root, the same files would count twice.
+        if (unreadable := checkpoint.get("unreadable")) and unreadable["root"] == self.loaders.config.root:
+            self.loaders.unreadable.update(unreadable["files"])
 
         del checkpoint["loops"]  # what Lightning makes of these depends on the hook that saved them
         epochs: Any = trainer.fit_loop.epoch_progress

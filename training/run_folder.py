@@ -1,5 +1,6 @@
 """The folder that receives one run's config, logs, checkpoints and metrics."""
 
+import errno
 import itertools
 import json
 import os
@@ -55,6 +56,18 @@ class RunFolder:
                 f"output_dir {folder.path} already holds a run; choose another, or continue training with resume=true"
             )
         return folder
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep out a second run with `resume=true`. The lock ends with this process, and no forked worker holds it."""
+        with (self.path / ".lock").open("ab") as file:
+            try:
+                if hasattr(os, "lockf"):
+                    os.lockf(file.fileno(), os.F_TLOCK, 0)
+            except OSError as error:  # any other error is a file system that has no locks
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise FileExistsError(f"output_dir {self.path} is in use by a run that is still going") from None
+            yield
 
     def write_config(self, text: str) -> None:
         with atomic_write(self.config) as file:

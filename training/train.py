@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,13 @@ def train(arguments: Sequence[str]) -> dict[str, Any]:
 def configure_training(overrides: dict[str, str]) -> TrainConfig:
     config = compose("train", TrainConfig, overrides)
     check_optimizer(config.optimizer.name)
+    family = overrides.get("model", "timm")
+    named = any(key.lstrip("+") == "model.name" for key in overrides)
+    if family != "timm" and not named and not config.model.name.startswith(f"{family}_"):
+        raise ValueError(
+            f"model={family} has no effect, since experiment={overrides.get('experiment')} names the model "
+            f"{config.model.name}; choose another with model.name=NAME"
+        )
     if config.logger.tensorboard and not (find_spec("tensorboard") or find_spec("tensorboardX")):
         raise ValueError("logger=tensorboard needs TensorBoard: pip install tensorboard")
     return config
@@ -54,11 +62,12 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
         use_backend(config.backend),
         record_backends() as backends,
         determinism(config.trainer.deterministic),
+        ExitStack() as held,
     ):
         # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
         resume_from = checkpoint_to_resume(config)
         task, loaders = _set_up(config, resume_from)
-        folder = on_first_rank(build_trainer(config.trainer, logger=False), lambda: _claim_folder(config))
+        folder = on_first_rank(build_trainer(config.trainer, logger=False), lambda: _claim_folder(config, held))
         if is_first_rank():
             log_to(folder.log)
 
@@ -88,8 +97,9 @@ def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loader
     return task(setup.model, setup.description, config), loaders
 
 
-def _claim_folder(config: TrainConfig) -> RunFolder:
+def _claim_folder(config: TrainConfig, held: ExitStack) -> RunFolder:
     folder = RunFolder.claim(config.output_dir, resume=config.resume)
+    held.enter_context(folder.locked())
     config.output_dir = str(folder.path)
     folder.write_config(to_yaml(config))
     folder.metrics.unlink(missing_ok=True)  # it would soon describe a replaced checkpoint

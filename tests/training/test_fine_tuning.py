@@ -6,6 +6,7 @@ import torch
 from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from training_runs import assert_same_run, logged, saved, train_until_saving_step, train_until_step, weights
 from widekernel import models
+from widekernel.models.checkpoint import write_safetensors
 from widekernel.training.classification import Classification
 from widekernel.training.optimization import prepare_model
 from widekernel.training.train import configure_training, train
@@ -56,6 +57,31 @@ def test_a_timm_model_keeps_its_own_preprocessing_and_runs_on_our_kernels(from_t
     kept = saved("run")["widekernel"]["preprocessing"]
     assert {key: tuple(value) if isinstance(value, list) else value for key, value in kept.items()} == own
     assert metrics["backends"] == ["custom"]
+
+
+@pytest.mark.parametrize("size", ["data.image_size=32", "data.image_size=null +model.arguments.img_size=32"])
+def test_a_model_of_one_fixed_size_is_built_for_the_datas(tiny, size):
+    name = "vit_tiny_patch16_224"
+    torch.save(timm.create_model(name, depth=1).state_dict(), "start.pth")
+    settings = [*tiny, "model=timm", f"model.name={name}", "+model.arguments.depth=1", "model.checkpoint=start.pth"]
+    for limit in (1, 2):
+        train([*settings, *size.split(), f"trainer.max_steps={limit}", "output_dir=run", "resume=true"])
+    assert saved("run")["widekernel"]["preprocessing"]["input_size"] == [3, 32, 32]
+    assert models.load_model("run/checkpoints/best.ckpt").pos_embed.shape[1] == 1 + 2 * 2
+
+
+def test_the_classifier_follows_the_classes_by_name(tiny):
+    model = timm.create_model("test_convnext", num_classes=10)
+    torch.nn.init.uniform_(model.head.fc.bias, 1, 2)
+    names = ["Bag", "Trouser", *"abcdefg", "T-shirt/top"]
+    description = models.Description("classification", "test_convnext", {"num_classes": 10}, names, {}, {})
+    write_safetensors(Path("start.safetensors"), model.state_dict(), description)
+    settings = ["model.name=test_convnext", "model.checkpoint=start.safetensors", "optimizer.lr=1e-30"]
+    train([*tiny, *settings, "trainer.max_steps=1", "output_dir=run"])
+    for key in ("head.fc.weight", "head.fc.bias"):
+        torch.testing.assert_close(weights("run")[key][[0, 1, 8]], model.state_dict()[key][[9, 1, 0]])
+    assert weights("run")["head.fc.bias"][[2, 3, 4, 5, 6, 7, 9]].max() < 1
+    assert "keeps 3 of 10 by name" in Path("run/run.log").read_text()
 
 
 def test_grown_kernels_learn_their_border_and_are_rebuilt_from_the_checkpoint(from_timm):

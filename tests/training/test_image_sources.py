@@ -6,11 +6,14 @@ import logging
 import shutil
 import tarfile
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import timm
 import torch
+import yaml
 from PIL import Image
+from widekernel.cli.main import main
 from widekernel.models import read_checkpoint
 from widekernel.training.config import TrainConfig
 from widekernel.training.data import shards
@@ -102,6 +105,20 @@ def test_an_unlabelled_test_folder_is_not_the_validation_split(read, tmp_path, c
     write(tmp_path, {f"train/{i % 2}/{i}.png": i for i in range(4)} | {"test/9.png": 9})
     assert len(read("folder", tmp_path).validation) == 2
     assert "test has no class folders" in caplog.text
+
+
+def test_a_class_may_be_called_train(read, tmp_path):
+    write(tmp_path, {f"{name}/{i}.png": i for name in ("bus", "train") for i in range(2)})
+    assert read("folder", tmp_path).class_names == ["bus", "train"]
+    (tmp_path / "bus").rename(tmp_path / "test1")
+    with pytest.raises(ValueError, match="no class folders"):
+        read("folder", tmp_path)
+
+
+def test_splits_under_other_names_get_a_warning(read, tmp_path, caplog):
+    write(tmp_path, {f"{split}/{name}/1.png": 1 for split in ("seg_train", "seg_test") for name in "ab"})
+    read("folder", tmp_path)
+    assert "taking seg_test, seg_train for classes" in caplog.text
 
 
 def test_evaluation_matches_classes_by_name(read, tmp_path):
@@ -212,17 +229,33 @@ def test_shards_are_found_by_name(read, tmp_path, names):
     assert (contents(splits, "train"), contents(splits)) == ([(0, "0"), (1, "1"), (2, "0")], [(3, "1"), (4, "0")])
 
 
-def test_shards_give_what_timm_reads_from_them(read, tmp_path):
+@pytest.mark.parametrize("alt_label", ["", "other"])
+@pytest.mark.parametrize("info", ["_info.json", "_info.yaml"])
+def test_shards_give_what_timm_reads_from_them(read, tmp_path, info, alt_label):
     pytest.importorskip("webdataset")
-    write_shard(tmp_path / "a.tar", samples(range(5)))
-    split = {"name": "validation", "filenames": ["a.tar"], "shard_lengths": [5], "num_samples": 5}
-    (tmp_path / "_info.json").write_text(json.dumps({"splits": {"validation": split}}))
-    expected = list(timm.data.create_dataset("wds/", str(tmp_path), "validation"))
+    files = {}
+    for i, label in enumerate([b"0", b"001", b"1\n", b"+7", b"7"]):
+        others = {"seg.png": 99, "tif": 98, "png": i, "cls": label, "json": b'{"other": %d.0}' % (i + 3)}
+        files |= {f"../{i}.{suffix}": content for suffix, content in others.items()}
+    write_shard(tmp_path / "a.tar", files)
+    split = {"name": "val", "filenames": ["a.tar"], "shard_lengths": [5], "num_samples": 5, "alt_label": alt_label}
+    (tmp_path / "_info.json").write_text(json.dumps({"splits": {"val": split}}))
+    expected = list(timm.data.create_dataset("wds/", str(tmp_path), "val"))
     assert len(expected) == 5
-    ours = read("webdataset", tmp_path, for_training=False).validation
-    assert [(image.tobytes(), label) for image, label in ours] == [
-        (image.tobytes(), label) for image, label in expected
-    ]
+    if info == "_info.yaml":
+        (tmp_path / "_info.json").unlink()
+        (tmp_path / info).write_text(yaml.safe_dump({"splits": {"val": split}}))
+    ours = contents(read("webdataset", tmp_path, for_training=False))
+    assert ours == [(image.getpixel((0, 0))[0], str(label)) for image, label in expected]
+
+
+def test_a_label_in_a_nested_field(read, tmp_path):
+    records = [b'{"a": {"b": 4}}', b'{"a/b": 5}', b'{"a": {"b": -2}}', b'{"a": 1}']
+    files = {f"{i}.{kind}": content for i in range(4) for kind, content in (("png", i), ("json", records[i]))}
+    write_shard(tmp_path / "a.tar", files)
+    (tmp_path / "_info.json").write_text(json.dumps({"splits": {"val": {"filenames": ["a.tar"], "alt_label": "a/b"}}}))
+    splits = read("webdataset", tmp_path, for_training=False)
+    assert (contents(splits), len(splits.unreadable)) == ([(0, "4"), (1, "5")], 2)
 
 
 @pytest.mark.parametrize("damage", ["in a picture", "between samples", "header"])
@@ -315,3 +348,24 @@ def test_a_messy_folder_trains_and_is_scored_again(quick, tmp_path, capsys):
     shutil.copytree(root / "b", tmp_path / "some" / "b")
     some = evaluate([*scoring, "data=folder", "data.root=some"])
     assert (some["samples"], some["unreadable"]) == (10, 1)
+
+
+def test_names_stay_text_in_the_terminal_and_the_log(quick, tmp_path, capsys):
+    files = {f"{name}/{i}.png": i for name in ("red\x1b[31m\nx", "猫\u3000é") for i in range(6)}
+    root = write(tmp_path / "data", files | {"猫\u3000é/\x1b[2J\udce9.png": b"junk", "猫\u3000é/a\rb.png": b""})
+    train([*quick, "data=folder", f"data.root={root}", "data.num_workers=0", "output_dir=run"])
+    assert main(["predict", "run/checkpoints/best.ckpt", str(root), "--device", "cpu"]) == 0
+    printed = capsys.readouterr()
+    for text in (printed.out, printed.err, Path("run/run.log").read_bytes().decode()):
+        assert all(name in text for name in ("猫\u3000é/\\x1b[2J\\udce9.png", "a\\rb.png"))
+        assert not any(control in text for control in ("\x1b", "\r", "Traceback"))
+    assert "\nred\\x1b[31m\\nx  " in printed.out
+
+
+def test_unreadable_files_from_before_a_resume_still_count(quick, tmp_path):
+    files = {f"{split}/{name}/{i}.png": i for split in ("train", "val") for name in "ab" for i in range(2)}
+    root = write(tmp_path / "data", files | {"train/a/bad.png": b"junk", "train/b/empty.png": b""})
+    settings = [*quick, "data=folder", f"data.root={root}", "data.num_workers=0", "output_dir=run", "resume=true"]
+    assert [train(settings)["unreadable"] for _ in range(2)] == [2, 2]
+    moved = root.rename(tmp_path / "moved")
+    assert train([*settings, f"data.root={moved}", "trainer.max_epochs=2"])["unreadable"] == 2

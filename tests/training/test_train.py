@@ -139,9 +139,11 @@ def test_a_batch_size_that_batchnorm_cannot_take_is_named(quick, refusal):
     assert "data.batch_size=1" in refusal("train", *quick, "data.batch_size=1")
 
 
-def test_an_image_size_that_the_model_cannot_take_is_named(refusal):
-    settings = ["model.name=vit_tiny_patch16_224", "+model.arguments.depth=1", "trainer.max_steps=1", *QUIET]
-    assert "data.image_size=56" in refusal("train", *settings)
+@pytest.mark.parametrize(
+    "model", ["model.name=vit_tiny_patch16_224 +model.arguments={depth:1,img_size:32}", "model.name=test_convnext"]
+)
+def test_an_image_size_that_the_model_cannot_take_is_named(refusal, model):
+    assert "data.image_size=8" in refusal("train", *model.split(), "data.image_size=8", "trainer.max_steps=1", *QUIET)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -165,6 +167,27 @@ def test_a_run_is_never_overwritten(quick, refusal):
     assert files("run") == before
     Path("run/checkpoints/last.ckpt").unlink()
     assert "last.ckpt" in refusal("train", *quick, "output_dir=run", "resume=true")
+
+
+def test_a_run_that_is_still_going_cannot_be_resumed(quick, after_step, refusal):
+    settings = [*quick, "output_dir=run", "resume=true"]
+    Path("run").mkdir()
+    hold = "import os; file = open('run/.lock', 'a'); os.lockf(file.fileno(), os.F_TLOCK, 0)"
+    command = [sys.executable, "-S", "-c", f"{hold}; print(flush=True); os.read(0, 1)"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert "in use by a run that is still going" in refusal("train", *settings)
+        assert os.listdir("run") == [".lock"]
+
+    def try_the_lock(loss):
+        statuses.append(subprocess.run([*command[:3], hold], stderr=subprocess.DEVNULL).returncode)
+        return loss
+
+    statuses = []
+    after_step(1, try_the_lock)
+    train(settings)
+    try_the_lock(None)
+    assert statuses == [1, 0]
 
 
 def test_a_nan_loss_stops_the_run_and_keeps_the_checkpoint(quick, after_step, refusal):

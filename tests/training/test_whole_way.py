@@ -98,6 +98,9 @@ def test_eval_gives_timms_predictions_for_a_timm_file(naming, refusal):
     settings = ["checkpoint=timm.safetensors", "data=folder", "data.root=data", "data.num_workers=0", *QUIET]
     metrics = evaluate([*settings, "model=timm", "model.name=test_convnext"])
     assert (metrics["top1"], metrics["samples"]) == (1, 12)
+    if naming == "synset":
+        assert main(["export", "timm.safetensors", "--model", "test_convnext", "-o", "exported.safetensors"]) == 0
+        assert evaluate([*settings, "checkpoint=exported.safetensors"])["top1"] == 1
     if naming == "sorted":
         assert evaluate([*settings, "model.name=test_convnext", "data.crop_pct=0.8"])["top1"] < 1
         assert "model.name=NAME" in refusal("eval", *settings)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ...media.images import PICTURE_SUFFIXES
 from ...media.listing import is_data, list_entries, walk
 from .catalogue import PICTURES, Catalogue, Entry, Medium, class_name
 from .problems import first_few
-from .splitting import Purpose, find_split_folders
+from .splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose, find_split_folders
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,9 @@ def _read(
     if not root.is_dir():
         raise ValueError(f"data.root {root} is a file, not a folder of classes; a label list needs data=csv")
     train, validation = find_split_folders(root)
+    if train and not validation and _is_a_class(train, medium):
+        logger.info("%s has no class folders, so it is taken for a class", train)
+        train = None
     if train and validation and not list_entries(validation)[0]:
         logger.warning("%s has no class folders, so it cannot be scored", validation)
         validation = None
@@ -51,6 +55,18 @@ def _read(
     return catalogue
 
 
+def _is_a_class(train: Path, medium: Medium) -> bool:
+    """As "train" is beside "bus", and is not beside "test1"."""
+    others = [name for name in list_entries(train.parent)[0] if name != train.name]
+    if not others or list_entries(train)[0] or any(map(_names_a_split, others)):
+        return False
+    return any(medium.is_sample(file) for name in others for file in list_entries(train.parent / name)[1])
+
+
+def _names_a_split(name: str) -> bool:
+    return not {*TRAIN_NAMES, *VALIDATION_NAMES}.isdisjoint(re.findall("[a-z]+", name.lower()))
+
+
 def _list_classes(folder: Path, catalogue: Catalogue) -> list[Entry]:
     classes, files = list_entries(folder)
     medium, noun = catalogue.medium, catalogue.medium.noun
@@ -58,6 +74,10 @@ def _list_classes(folder: Path, catalogue: Catalogue) -> list[Entry]:
         if not classes:
             raise ValueError(f"{folder} has {len(loose)} {noun}(s) but no class folders: {_HINT}")
         logger.warning("%s: leaving out %d %s(s) in no class folder: %s", folder, len(loose), noun, first_few(loose))
+    if len(classes) > 1 and all(_names_a_split(name) and list_entries(folder / name)[0] for name in classes):
+        logger.warning(
+            "%s: taking %s for classes; if they are splits, name them train and val", folder, first_few(classes)
+        )
     entries: list[Entry] = []
     empty, others = [], []
     for name in classes:

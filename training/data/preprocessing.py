@@ -1,12 +1,12 @@
 """How a picture becomes a model's input. The settings are timm's, and are saved in every checkpoint."""
 
-from statistics import fmean
 from typing import Any
 
 from PIL.Image import Image
-from timm.data import create_transform, resolve_model_data_config
+from timm.data import create_transform
 from torch import Tensor, nn
 
+from ...models.trained import picture_preprocessing
 from .config import DataConfig
 
 _PILLOW_MODES = {1: "L", 3: "RGB"}
@@ -14,22 +14,13 @@ _PILLOW_MODES = {1: "L", 3: "RGB"}
 
 def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | None) -> dict[str, Any]:
     """The preprocessing of the model's weights, with the size and crop of `config` where it sets them."""
-    record = resolve_model_data_config(model)
-    channels, height, width = record["input_size"]
-    channels = in_chans or channels
+    own = picture_preprocessing(model, in_chans)
+    channels, height, width = own["input_size"]
     if channels not in _PILLOW_MODES:
         raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) to train on pictures, got {channels}")
-
-    def per_channel(values: list[float]) -> list[float]:
-        return list(values) if len(values) == channels else [fmean(values)] * channels
-
-    return {
+    return own | {
         "input_size": [channels, config.image_size or height, config.image_size or width],
-        "mean": per_channel(record["mean"]),
-        "std": per_channel(record["std"]),
-        "interpolation": record["interpolation"],
-        "crop_pct": config.crop_pct or record["crop_pct"],
-        "crop_mode": record["crop_mode"],
+        "crop_pct": config.crop_pct or own["crop_pct"],
     }
 
 

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+from ...media.terminal import printable
+
 logger = logging.getLogger(__name__)
 
 _SHOWN = 10
@@ -14,15 +16,15 @@ def report_unreadable(problems: Sequence[str]) -> None:
         return
     logger.warning("leaving out %d unreadable file(s):", len(problems))
     for index, problem in enumerate(problems):
-        logger.log(logging.WARNING if index < _SHOWN else logging.DEBUG, "  %s", problem)
+        logger.log(logging.WARNING if index < _SHOWN else logging.DEBUG, "  %s", printable(problem))
     if len(problems) > _SHOWN:
         logger.warning("  and %d more, named in the run's log", len(problems) - _SHOWN)
 
 
 def nothing_left(what: str, problems: Sequence[str]) -> ValueError:
-    cause = f"; {len(problems)} file(s) cannot be read, such as: {problems[0]}" if problems else ""
+    cause = f"; {len(problems)} file(s) cannot be read, such as: {printable(problems[0])}" if problems else ""
     return ValueError(what + cause)
 
 
 def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+    return printable(", ".join(names[:_SHOWN])) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")

@@ -10,7 +10,12 @@ import os
 import re
 import tarfile
 from collections import defaultdict
+from functools import reduce
+from operator import getitem
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from ...media.images import is_picture
 from ...media.listing import is_data, walk
@@ -22,7 +27,9 @@ from .splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose
 logger = logging.getLogger(__name__)
 
 _CACHED_FROM = 64 * 2**20  # bytes of a shard whose index is worth keeping
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
+_INFO_FILES = ("_info.json", "info.json", "_info.yaml", "info.yaml")
+_TIMMS_PICTURES = ("jpg", "png", "webp")  # in its order of preference
 _Sample = tuple[str, str, int, int]  # the picture's name, its label, offset and size
 
 
@@ -57,16 +64,17 @@ def _find_shards(root: Path) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Each split's shards, with "" for those of none, and the JSON field that a split takes its labels from."""
     if not root.is_dir():
         return {"": [str(root)]}, {}
-    for info in (root / "_info.json", root / "info.json"):
+    for info in (root / name for name in _INFO_FILES):
         if info.is_file():
             try:
-                splits = json.loads(info.read_bytes())["splits"]
+                splits = (json.loads if info.suffix == ".json" else yaml.safe_load)(info.read_bytes())["splits"]
                 return (
                     {name: [str(root / file) for file in split["filenames"]] for name, split in splits.items()},
                     {name: split["alt_label"] for name, split in splits.items() if split.get("alt_label")},
                 )
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise ValueError(f"{info} must list each split's shards as splits.NAME.filenames: {error}") from error
+            except (ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
+                cause = " ".join(str(error).split())
+                raise ValueError(f"{info} must list each split's shards as splits.NAME.filenames: {cause}") from error
     shards = defaultdict(list)
     for folder, names in walk(root):
         for path in (os.path.join(folder, name) for name in names):
@@ -103,7 +111,7 @@ def _index(shard: str, json_key: str | None) -> tuple[list[_Sample], list[str]]:
             with tarfile.open(fileobj=file, mode="r:") as archive:
                 last_key = None
                 for member in archive:
-                    parts = [part for part in member.name.split("/") if part != "."]
+                    parts = [part for part in member.name.split("/") if part not in (".", "..")]
                     if not member.isfile() or not all(map(is_data, parts)) or member.offset_data + member.size > length:
                         continue
                     stem, _, suffix = parts[-1].partition(".")  # a sample's files follow each other, and share the stem
@@ -116,7 +124,9 @@ def _index(shard: str, json_key: str | None) -> tuple[list[_Sample], list[str]]:
             whole = False
 
         for group in groups:
-            picture = next((member for suffix, member in group.items() if is_picture(f".{suffix}")), None)
+            # A second dot usually marks a mask or a depth map, as in 1.seg.png.
+            pictures = sorted((suffix for suffix in group if is_picture(f".{suffix}")), key=lambda name: "." in name)
+            picture = next((group[suffix] for suffix in (*_TIMMS_PICTURES, *pictures) if suffix in group), None)
             sidecar = group.get("json") if json_key or "cls" not in group else group["cls"]
             label = None
             if sidecar is not None:
@@ -134,11 +144,20 @@ def _index(shard: str, json_key: str | None) -> tuple[list[_Sample], list[str]]:
 
 
 def _label(content: bytes, json_key: str | None) -> str | None:
+    """Numbers are read as timm reads them: 007 and 7.0 are the class 7, and a negative one marks no label."""
     try:
-        value = content.decode("utf-8-sig") if json_key is None else json.loads(content)[json_key]
-        if not isinstance(value, str | int):
-            return None
-        label = class_name(str(value).strip())
+        value = content.decode("utf-8-sig") if json_key is None else _field(json.loads(content), json_key)
     except (ValueError, KeyError, TypeError):
         return None
-    return None if label in ("", "-1") else label  # -1 marks a sample as unlabelled
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, str | int):
+        return None
+    if isinstance(value, int) or re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", value):
+        return str(int(value)) if int(value) >= 0 else None
+    return class_name(value.strip()) or None
+
+
+def _field(record: Any, key: str) -> Any:
+    """A slash leads into a nested object, unless it is part of a field's name."""
+    return record[key] if key in record else reduce(getitem, key.split("/"), record)
