@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from ..media.limits import MAX_IMAGE_SIZE
+
 if TYPE_CHECKING:
     from ..models import TrainedClassifier
-
-MAX_IMAGE_SIZE = 4096
 
 
 class Parser(argparse.ArgumentParser):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 MAX_SIDE = 16384
 MAX_PIXELS = 8192 * 8192
+MAX_IMAGE_SIZE = 4096  # the side of a classifier's input
 MAX_FACTOR = 128
 MAX_RATE = 1000  # Matroska counts in milliseconds
 

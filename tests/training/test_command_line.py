@@ -33,6 +33,8 @@ from widekernel.training.run_folder import RunFolder
         ("train optimizer.name=adahessian", "optimizer.name=adahessian"),
         ("train optimizer.name=bnbadam", "optimizer.name=bnbadam"),
         ("train data.batch_size=many", "data.batch_size"),
+        ("train data.image_size=200000", "data.image_size must be from 1 to 4096"),
+        ("train model=timm data.root=.", "data=folder"),
         ("train data.batch_size=0", "data.batch_size"),
         ("train data.batch_size=[", "data.batch_size"),
         ("train data.batch_size=8,16", "data.batch_size"),

@@ -107,6 +107,13 @@ def test_an_unlabelled_test_folder_is_not_the_validation_split(read, tmp_path, c
     assert "test has no class folders" in caplog.text
 
 
+def test_a_run_inside_the_data_is_no_class(quick, read, tmp_path):
+    write(tmp_path, {f"{name}/{i}.png": i for name in "ab" for i in range(3)})
+    train([*quick, "data=folder", "data.root=.", "data.num_workers=0"])
+    assert list(tmp_path.glob("outputs/*/confusion.png"))
+    assert read("folder", tmp_path).class_names == ["a", "b"]
+
+
 def test_a_class_may_be_called_train(read, tmp_path):
     write(tmp_path, {f"{name}/{i}.png": i for name in ("bus", "train") for i in range(2)})
     assert read("folder", tmp_path).class_names == ["bus", "train"]

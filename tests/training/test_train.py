@@ -158,6 +158,20 @@ def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(quick, after_step, 
         torch.testing.assert_close(weights("broken"), weights("unbroken"), rtol=0, atol=0)
 
 
+def test_a_run_folder_of_the_first_release_resumes(quick):
+    """It has fewer keys in its config, and no position in its checkpoint."""
+    settings = [*quick, "trainer.max_epochs=2"]
+    train([*settings, "output_dir=unbroken"])
+    train([*settings, "trainer.max_steps=3", "output_dir=run"])
+    content, config = saved("run"), yaml.safe_load(Path("run/config.yaml").read_text())
+    del content["position"], content["unreadable"], config["task"], config["logger"], config["augmentation"]
+    del config["trainer"]["devices"], config["model"]["kernel_size"], config["optimizer"]["ema_decay"]
+    torch.save(content, "run/checkpoints/last.ckpt")
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    train([*settings, "output_dir=run", "resume=true"])
+    torch.testing.assert_close(weights("run"), weights("unbroken"), rtol=0, atol=0)
+
+
 def test_a_run_is_never_overwritten(quick, refusal):
     train([*quick, "output_dir=run"])
     before = files("run")

@@ -17,6 +17,7 @@ from .splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose, find_split_folder
 logger = logging.getLogger(__name__)
 
 _HINT = "put them in a folder per class, or list their labels and use data=csv"
+_RUN_FILES = frozenset({"config.yaml", "run.log"})
 
 
 def read_class_folders(root: Path, purpose: Purpose, medium: Medium = PICTURES) -> Catalogue:
@@ -83,6 +84,8 @@ def _list_classes(folder: Path, catalogue: Catalogue) -> list[Entry]:
     for name in classes:
         label, count = class_name(name), len(entries)
         for parent, files in walk(top := os.path.join(folder, name)):
+            if _RUN_FILES.issubset(files):  # with data.root=., a run's confusion.png would make a class of outputs/
+                continue
             if parent != top and medium.is_sample_folder(files):
                 entries.append(Entry(parent, label))
                 continue

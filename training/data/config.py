@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from timm.data import create_transform
 
+from ...media.limits import MAX_IMAGE_SIZE
 from ..config import LoaderConfig, require
 
 
@@ -26,7 +27,8 @@ class DataConfig(LoaderConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.image_size is None or self.image_size > 0, "data.image_size", "positive", self.image_size)
+        size = self.image_size
+        require(size is None or 0 < size <= MAX_IMAGE_SIZE, "data.image_size", f"from 1 to {MAX_IMAGE_SIZE}", size)
         require(self.crop_pct is None or 0 < self.crop_pct <= 1, "data.crop_pct", "in (0, 1]", self.crop_pct)
         require(0 < self.min_crop_area <= 1, "data.min_crop_area", "in (0, 1]", self.min_crop_area)
         require(0 <= self.flip_probability <= 1, "data.flip_probability", "in [0, 1]", self.flip_probability)

@@ -56,7 +56,10 @@ def _find(root: Path, name: str) -> Path:
         for path in (folder / name, folder / f"{name}.gz"):
             if path.is_file():
                 return path
-    raise FileNotFoundError(f"data.root {root} has no {name} or {name}.gz, nor has {_TORCHVISION_FOLDER} in it")
+    raise FileNotFoundError(
+        f"data.root {root} has no {name} or {name}.gz, nor has {_TORCHVISION_FOLDER} in it; "
+        "for your own pictures, add data=folder"
+    )
 
 
 def _download() -> Path:
