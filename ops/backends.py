@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .recomputation import wrap_enclosing_checkpoints
+from .runtime.errors import KernelError
 
 BACKENDS = ("auto", "custom", "cudnn", "torch")
 
@@ -50,6 +51,26 @@ def requested(backend: str | None) -> str:
         return _checked(backend)
     hold_for_recomputation()
     return _choice.name
+
+
+def decide_without_cudnn(backend: str, find_obstacle: Callable[[], str | None]) -> Decision:
+    """What runs an operator that cuDNN lacks. No timing decides, so all passes of a call agree."""
+    if backend == "torch":
+        return Decision("torch", "it was asked for")
+    if backend == "cudnn":
+        return Decision("torch", "cuDNN has no such operator", forced=True)
+    obstacle = find_obstacle()
+    if obstacle and backend == "custom":
+        raise KernelError(f"backend 'custom' cannot run: {obstacle}")
+    return Decision("torch", obstacle, forced=True) if obstacle else Decision("custom", "our kernels can run")
+
+
+def take_definition(backend: str, circumstance: str, has_cudnn: bool = False) -> None:
+    """Records that only PyTorch's operators run under `circumstance`, unless `backend` insists on something else."""
+    if backend == "custom" or (backend == "cudnn" and has_cudnn):
+        raise RuntimeError(f"backend {backend!r} cannot run under {circumstance}; use 'auto' or 'torch'")
+    if not torch.compiler.is_compiling():
+        note_run("torch")
 
 
 def hold_for_recomputation() -> None:

@@ -1,5 +1,6 @@
-"""The modes of PyTorch that change how an operator must run: autocast, function transforms and export."""
+"""The modes of PyTorch that change how an operator must run: autocast, transforms, export and dispatch modes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ def autocast(device_type: str, *tensors: Any) -> list:
         else tensor
         for tensor in tensors
     ]
+
+
+def autocast_if_enabled(*tensors: Tensor) -> Sequence[Tensor]:
+    device_type = tensors[0].device.type
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return autocast(device_type, *tensors) if enabled else tensors
 
 
 def register_autocast(library: torch.library.Library, operator: Any) -> None:
@@ -40,3 +47,15 @@ def is_transformed() -> bool:
 def is_exporting() -> bool:
     # In PyTorch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
     return torch.compiler._is_exporting_flag
+
+
+def is_unwatched(tensor: Any) -> bool:
+    """Whether `tensor` is plain memory, with no subclass, transform or dispatch mode that must see its operators."""
+    return (
+        (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter)
+        and torch._C._has_storage(tensor)
+        and not torch._C._len_torch_dispatch_stack()
+        # Only the dispatcher gives these their values. Autograd passes such zeros, with no memory, back from `sgn`.
+        and not tensor._is_zerotensor()
+        and not tensor.is_neg()
+    )

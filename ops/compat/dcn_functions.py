@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checks import check_tensor
 from ..dcnv4 import arguments
 from ..dcnv4.functional import dcnv4
 from ..dcnv4.geometry import point_count
@@ -74,8 +75,7 @@ class DCNv3Function:
         points = point_count((kernel_h, kernel_w), bool(remove_center))
         parts = []
         for name, tensor, per_group in (("offset", offset, 2 * points), ("mask", mask, points)):
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+            check_tensor(name, tensor)
             if tensor.dim() != 4 or tensor.shape[:3] != offset.shape[:3] or tensor.shape[3] != group * per_group:
                 raise ValueError(
                     f"{name} must have shape (N, output H, output W, {group * per_group}) for {group} groups of "

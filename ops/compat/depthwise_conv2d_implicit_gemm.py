@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 # Absolute, because that code puts this folder on `sys.path` and imports this file as a top-level module.
-from widekernel.ops.depthwise.arguments import per_axis
+from widekernel.ops.checks import per_axis
 from widekernel.ops.depthwise.module import DepthwiseConv2d
 
 

@@ -4,24 +4,17 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..depthwise.arguments import per_axis
+from ..checks import check_four_axes, per_axis
 from .geometry import Geometry, Options, Sizes, padded_columns, point_count
 
-_AXES = {"value": "(N, H, W, C)", "offset_mask": "(N, output H, output W, 3 * points * groups)"}
 _LARGEST_SCALE = 1e30  # finite in float32
 _LARGEST_STEP = 2**30
 
 
 def check_tensors(value: Any, offset_mask: Any) -> None:
-    for name, tensor in (("value", value), ("offset_mask", offset_mask)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.layout != torch.strided:
-            raise TypeError(f"{name} must be a strided tensor, got {tensor.layout}")
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} must have the 4 axes {_AXES[name]}, got shape {tuple(tensor.shape)}")
+    check_four_axes("value", value, "(N, H, W, C)")
+    check_four_axes("offset_mask", offset_mask, "(N, output H, output W, 3 * points * groups)")
 
 
 def positive_count(name: str, count: Any) -> Any:

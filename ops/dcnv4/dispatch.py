@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .. import backends, layout
 from ..backends import Decision
-from ..runtime.errors import KernelError
 from . import cpu, cuda, definition
 from .geometry import Geometry
 
@@ -15,19 +14,13 @@ from .geometry import Geometry
 _KERNELS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
 
 
-def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Decision:
-    """What runs when `backend` is asked for. No timing decides, so both passes of a call agree."""
-    if backend == "torch":
-        return Decision("torch", "it was asked for")
-    if backend == "cudnn":
-        return Decision("torch", "cuDNN has no such operator", forced=True)
+def _obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
     kernels = _KERNELS.get(device.type)
-    obstacle = (
-        kernels.obstacle(geometry, dtype, device) if kernels else f"there are no kernels for {device.type} devices"
-    )
-    if obstacle and backend == "custom":
-        raise KernelError(f"backend 'custom' cannot run: {obstacle}")
-    return Decision("torch", obstacle, forced=True) if obstacle else Decision("custom", "our kernels can run")
+    return kernels.obstacle(geometry, dtype, device) if kernels else f"there are no kernels for {device.type} devices"
+
+
+def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Decision:
+    return backends.decide_without_cudnn(backend, lambda: _obstacle(geometry, dtype, device))
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends, layout
-from ..depthwise.arguments import PerAxis, check_alike
-from ..depthwise.eager import is_unwatched
-from ..modes import autocast, is_exporting, is_transformed
+from ..checks import PerAxis, check_alike
+from ..modes import autocast_if_enabled, is_exporting, is_transformed, is_unwatched
 from . import arguments, definition, eager, onnx_form, operator
 from .geometry import Options
 
@@ -69,13 +68,8 @@ def _in_format_of(value: Tensor, output: Tensor) -> Tensor:
 
 def _by_definition(value: Tensor, offset_mask: Tensor, options: Options, backend: str, circumstance: str) -> Tensor:
     """For graphs that should load without us, and for transforms, which registered operators cannot serve."""
-    if backend == "custom":
-        raise RuntimeError(f"backend 'custom' cannot run under {circumstance}; use 'auto' or 'torch'")
-    device_type = value.device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        value, offset_mask = autocast(device_type, value, offset_mask)
+    backends.take_definition(backend, circumstance)
+    value, offset_mask = autocast_if_enabled(value, offset_mask)
     check_alike("value", value, "offset_mask", offset_mask)
     geometry = arguments.checked_geometry(value.shape, offset_mask.shape, options)
-    if not torch.compiler.is_compiling():
-        backends.note_run("torch")
     return definition.dcnv4(geometry, value, offset_mask)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import layout
-from ..depthwise.arguments import PerAxis, check_options, check_rank, per_axis
+from ..checks import PerAxis, check_tensor, per_axis
+from ..depthwise.arguments import check_options, check_rank
 from ..depthwise.module import DepthwiseConv2d
 from .arguments import checked_options, output_size, positive_count
 from .functional import dcnv4
@@ -28,6 +30,48 @@ def _sample(value: Tensor, offset_mask: Tensor, options: Options) -> Tensor:
 
 def _on_channels_last(layer: nn.Module, x: Tensor) -> Tensor:
     return layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+# `torch.fx` cannot follow tests of shapes, so it records each of these three as one call.
+@torch.fx.wrap
+def _as_map(input: Tensor, shape: Sequence[int] | None, channels: int, *settings: Any) -> Tensor:
+    check_tensor("input", input)
+    if input.dim() != 3 or input.shape[2] != channels:
+        raise ValueError(
+            f"input must be tokens (N, H * W, {channels}), got shape {tuple(input.shape)}; "
+            "DeformableConv2d takes (N, C, H, W)"
+        )
+    if isinstance(shape, Number):
+        raise ValueError(f"shape must be (H, W), got {shape}")
+    tokens, options = input.shape[1], Options(*settings)
+    size = (torch.sym_int(tokens**0.5),) * 2 if shape is None else tuple(shape)
+    if len(size) != 2 or size[0] < 1 or size[0] * size[1] != tokens:
+        raise ValueError(f"shape must be the (H, W) of the input's {tokens} tokens, got {shape}")
+    if output_size(size, options) != size:
+        raise ValueError(
+            f"kernel_size {options.kernel}, stride {options.stride}, pad {options.padding} and dilation "
+            f"{options.dilation} must keep the size of the map; DeformableConv2d can change it"
+        )
+    return input.unflatten(1, size)
+
+
+@torch.fx.wrap
+def _as_pixels(input: Tensor, channels: int) -> Tensor:
+    """(N, H, W, C), from what `nn.Conv2d` takes."""
+    check_tensor("input", input)
+    check_rank(input, 2)
+    if input.shape[-3] != channels:
+        raise ValueError(f"input must have {channels} channels, got shape {tuple(input.shape)}")
+    return (input if input.dim() == 4 else input[None]).permute(0, 2, 3, 1)
+
+
+@torch.fx.wrap
+def _as_planes(pixels: Tensor, like: Tensor) -> Tensor:
+    """The way back from `_as_pixels(like)`."""
+    batch = like if like.dim() == 4 else like[None]
+    channels_last = layout.is_channels_last(batch.shape, batch.stride())
+    planes = pixels.permute(0, 3, 1, 2).contiguous(memory_format=layout.memory_format(4, channels_last))
+    return planes if like.dim() == 4 else planes[0]
 
 
 class DCNv4(nn.Module):
@@ -100,27 +144,10 @@ class DCNv4(nn.Module):
         window = (self.kernel_size, self.stride, self.pad, self.dilation)
         return checked_options(*window, self.group, self.offset_scale, self.remove_center)
 
-    def _as_map(self, input: Tensor, shape: Sequence[int] | None, options: Options) -> Tensor:
-        if input.dim() != 3 or input.shape[2] != self.channels:
-            raise ValueError(
-                f"input must be tokens (N, H * W, {self.channels}), got shape {tuple(input.shape)}; "
-                "DeformableConv2d takes (N, C, H, W)"
-            )
-        tokens = input.shape[1]
-        size = (torch.sym_int(tokens**0.5),) * 2 if shape is None else tuple(shape)
-        if len(size) != 2 or size[0] < 1 or size[0] * size[1] != tokens:
-            raise ValueError(f"shape must be the (H, W) of the input's {tokens} tokens, got {shape}")
-        if output_size(size, options) != size:
-            raise ValueError(
-                f"kernel_size {self.kernel_size}, stride {self.stride}, pad {self.pad} and dilation {self.dilation} "
-                "must keep the size of the map; DeformableConv2d can change it"
-            )
-        return input.unflatten(1, size)
-
     def forward(self, input: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """`input` holds the tokens (N, H * W, C) of a map of this `shape`, row by row. `None` stands for a square."""
         options = self._options()
-        x = self._as_map(input, shape, options)
+        x = _as_map(input, shape, self.channels, *options)
         value = x if self.without_pointwise else self.value_proj(x)
         context = x if self.dw_kernel_size is None else _on_channels_last(self.offset_mask_dw, x)
         y = _sample(value, self.offset_mask(context), options)
@@ -198,18 +225,12 @@ class DeformableConv2d(nn.Module):
         filters /= filters.norm(dim=1, keepdim=True)
 
     def forward(self, input: Tensor) -> Tensor:
-        check_rank(input, 2)
-        if input.shape[-3] != self.in_channels:
-            raise ValueError(f"input must have {self.in_channels} channels, got shape {tuple(input.shape)}")
-        if input.dim() == 3:
-            return self.forward(input[None])[0]
-        value = self.value_proj(input.permute(0, 2, 3, 1))
+        value = self.value_proj(_as_pixels(input, self.in_channels))
         context = _on_channels_last(self.offset_mask_dw, value)
         offset_mask = self.offset_mask(F.layer_norm(context, (self.offset_mask.in_features,)))
         window = (self.kernel_size, self.stride, self.padding, self.dilation)
         output = self.output_proj(_sample(value, offset_mask, Options(*window, self.groups, self.offset_scale, False)))
-        channels_last = layout.is_channels_last(input.shape, input.stride())
-        return output.permute(0, 3, 1, 2).contiguous(memory_format=layout.memory_format(4, channels_last))
+        return _as_planes(output, input)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")

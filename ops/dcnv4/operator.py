@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import backends, modes
-from ..depthwise.arguments import check_alike
+from ..checks import check_alike
 from . import arguments
 from .dispatch import Sampling
 from .geometry import Geometry, point_count

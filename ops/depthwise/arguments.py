@@ -1,63 +1,24 @@
 """Checks a depthwise convolution's arguments and works out its geometry. Sizes may be symbolic."""
 
-from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..checks import PerAxis, check_tensor, per_axis
 from .geometry import Geometry, Sizes
-
-PerAxis = int | Sequence[int]
-
-DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def check_types(input: Any, weight: Any, bias: Any) -> None:
-    for name, value in (("input", input), ("weight", weight), ("bias", bias)):
-        if value is None and name == "bias":
-            continue
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-        if value.layout != torch.strided:
-            raise TypeError(f"{name} must be a strided tensor, got {value.layout}")
-
-
-def check_alike(first_name: str, first: Tensor, name: str, other: Tensor | None) -> None:
-    """All operands have one device and one floating-point dtype."""
-    if first.dtype not in DTYPES:
-        raise TypeError(f"{first_name} must be float32, float16, bfloat16 or float64, got {first.dtype}")
-    if other is None:
-        return
-    if other.device != first.device:
-        raise ValueError(f"{name} is on {other.device} but {first_name} is on {first.device}")
-    if other.dtype != first.dtype:
-        raise TypeError(f"{name} is {other.dtype} but {first_name} is {first.dtype}")
+    check_tensor("input", input)
+    check_tensor("weight", weight)
+    if bias is not None:
+        check_tensor("bias", bias)
 
 
 def check_rank(input: Tensor, axes: int) -> None:
     if input.dim() not in (axes + 1, axes + 2):
         names = "H, W" if axes == 2 else "T, H, W"
         raise ValueError(f"input must have shape (N, C, {names}) or (C, {names}), got {tuple(input.shape)}")
-
-
-def per_axis(name: str, value: Any, axes: int, least: int) -> Sizes:
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    if len(values) == 1:
-        values = values * axes
-    if len(values) != axes:
-        raise ValueError(f"{name} must be one integer or {axes}, got {value!r}")
-    checked: list[Any] = []
-    for item in values:
-        if not isinstance(item, (int, torch.SymInt)):
-            if not isinstance(item, Integral):
-                raise TypeError(f"{name} must be one integer or {axes}, got {value!r}")
-            item = int(item)
-        if item < least:
-            raise ValueError(f"{name} must be at least {least}, got {value!r}")
-        checked.append(item)
-    return tuple(checked)
 
 
 def check_options(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Sizes, Sizes | None, Sizes]:

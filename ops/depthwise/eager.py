@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, layout, modes
+from ..checks import check_alike
 from . import arguments, definition, operator
 from .dispatch import Convolution
 from .geometry import Sizes
@@ -30,8 +31,8 @@ def _check(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, backend: str
 ) -> _Call:
     arguments.check_types(input, weight, bias)
-    arguments.check_alike("input", input, "weight", weight)
-    arguments.check_alike("input", input, "bias", bias)
+    check_alike("input", input, "weight", weight)
+    check_alike("input", input, "bias", bias)
     channels_last = layout.is_channels_last(input.shape, input.stride())
     bias_shape = None if bias is None else bias.shape
     geometry = arguments.checked_geometry(
@@ -56,7 +57,7 @@ class DepthwiseConvolution(torch.autograd.Function):
         convolution, options, backend = ctx.call
         needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad_input = grad_weight = None
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not is_unwatched(grad_output):
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not modes.is_unwatched(grad_output):
             geometry = convolution.geometry
             options = (*options, geometry.channels_last, backend)
             if needs_input:
@@ -74,18 +75,6 @@ class DepthwiseConvolution(torch.autograd.Function):
                 if ctx.weight_strides not in (None, convolution.weight_strides):
                     grad_weight.as_strided_(grad_weight.shape, ctx.weight_strides)
         return grad_input, grad_weight, operator.bias_gradient(grad_output) if needs_bias else None, None
-
-
-def is_unwatched(tensor: Any) -> bool:
-    """Whether `tensor` is plain memory, with no subclass, transform or dispatch mode that must see its operators."""
-    return (
-        (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter)
-        and torch._C._has_storage(tensor)
-        and not torch._C._len_torch_dispatch_stack()
-        # Only the dispatcher gives these their values. Autograd passes such zeros, with no memory, back from `sgn`.
-        and not tensor._is_zerotensor()
-        and not tensor.is_neg()
-    )
 
 
 def depthwise_conv(

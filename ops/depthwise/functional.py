@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends, layout
-from ..modes import is_exporting, is_transformed
+from ..checks import PerAxis
+from ..modes import is_exporting, is_transformed, is_unwatched
 from . import arguments, definition, eager, operator
-from .arguments import PerAxis
 
 
 def depthwise_conv2d(
@@ -70,9 +70,9 @@ def _depthwise_conv(
         return _depthwise_conv(axes, input.unsqueeze(0), weight, bias, stride, padding, dilation, backend).squeeze(0)
     if (
         not torch.compiler.is_compiling()
-        and eager.is_unwatched(input)
-        and eager.is_unwatched(weight)
-        and (bias is None or eager.is_unwatched(bias))
+        and is_unwatched(input)
+        and is_unwatched(weight)
+        and (bias is None or is_unwatched(bias))
         and not input.is_meta
         and not torch._C._is_tracing()
         and not is_transformed()
@@ -106,8 +106,5 @@ def _traceable(
 def _by_definition(
     input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple, backend: str, circumstance: str
 ) -> Tensor:
-    if backend == "custom" or (backend == "cudnn" and input.is_cuda):
-        raise RuntimeError(f"backend {backend!r} cannot run under {circumstance}; use 'auto' or 'torch'")
-    if not torch.compiler.is_compiling():
-        backends.note_run("torch")
+    backends.take_definition(backend, circumstance, has_cudnn=input.is_cuda)
     return definition.depthwise_conv(input, weight, bias, *options)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import backends, layout, modes
+from ..checks import check_alike
 from . import arguments
 from .dispatch import Convolution
 from .geometry import Geometry, Sizes
@@ -63,18 +64,18 @@ def _convolution(shapes: Shapes, like: Tensor, options: tuple) -> Convolution:
 
 
 def _forward_shapes(input: Tensor, weight: Tensor, bias: Tensor | None) -> Shapes:
-    arguments.check_alike("input", input, "weight", weight)
-    arguments.check_alike("input", input, "bias", bias)
+    check_alike("input", input, "weight", weight)
+    check_alike("input", input, "bias", bias)
     return input.shape, weight.shape, None if bias is None else bias.shape
 
 
 def _input_gradient_shapes(grad_output: Tensor, weight: Tensor, input_shape: Sequence[int]) -> Shapes:
-    arguments.check_alike("grad_output", grad_output, "weight", weight)
+    check_alike("grad_output", grad_output, "weight", weight)
     return tuple(input_shape), weight.shape, None
 
 
 def _weight_gradient_shapes(input: Tensor, grad_output: Tensor, kernel: Sequence[int]) -> Shapes:
-    arguments.check_alike("input", input, "grad_output", grad_output)
+    check_alike("input", input, "grad_output", grad_output)
     return input.shape, (grad_output.shape[1], 1, *kernel), None
 
 

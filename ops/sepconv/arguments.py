@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from .. import checks
 
 # Each pass takes three of these, in this order, and returns the fourth or its gradient.
 ROLES = ("output", "input", "vertical", "horizontal")
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _AXES = {
     "output": "(N, C, H, W)",
     "input": "(N, C, H + vertical taps - 1, W + horizontal taps - 1)",
@@ -23,21 +23,13 @@ def operand_roles(result: str) -> list[str]:
 
 def check_ranks(operands: Mapping[str, Any]) -> None:
     for role, tensor in operands.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{role} must be a tensor, got {type(tensor).__name__}")
-        if tensor.dim() != 4:
-            raise ValueError(f"{role} must have the 4 axes {_AXES[role]}, got shape {tuple(tensor.shape)}")
+        checks.check_four_axes(role, tensor, _AXES[role])
 
 
 def check_alike(operands: Mapping[str, Tensor]) -> None:
-    (first_role, first), *others = operands.items()
-    if first.dtype not in _DTYPES:
-        raise TypeError(f"{first_role} must be float32, float16, bfloat16 or float64, got {first.dtype}")
-    for role, tensor in others:
-        if tensor.dtype != first.dtype:
-            raise TypeError(f"{role} must have the dtype of {first_role}, {first.dtype}, got {tensor.dtype}")
-        if tensor.device != first.device:
-            raise ValueError(f"{role} must be on the device of {first_role}, {first.device}, got {tensor.device}")
+    first, *others = operands.items()
+    for other in others:
+        checks.check_alike(*first, *other)
 
 
 def result_shape(operands: Mapping[str, Tensor]) -> tuple[int, ...]:

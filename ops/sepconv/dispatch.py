@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .. import backends
 from ..backends import Decision
-from ..runtime.errors import KernelError
 from . import cpu, cuda, definition
 
 
@@ -18,15 +17,7 @@ def _obstacle(input_shape: Sequence[int], dtype: torch.dtype, device: torch.devi
 
 
 def decide(backend: str, input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Decision:
-    """What runs when `backend` is asked for. No timing decides, so all passes of a call agree."""
-    if backend == "torch":
-        return Decision("torch", "it was asked for")
-    if backend == "cudnn":
-        return Decision("torch", "cuDNN has no such operator", forced=True)
-    obstacle = _obstacle(input_shape, dtype, device)
-    if obstacle and backend == "custom":
-        raise KernelError(f"backend 'custom' cannot run: {obstacle}")
-    return Decision("torch", obstacle, forced=True) if obstacle else Decision("custom", "our kernels can run")
+    return backends.decide_without_cudnn(backend, lambda: _obstacle(input_shape, dtype, device))
 
 
 def run(name: str, operands: Sequence[Tensor], result: Tensor, backend: str) -> Tensor:

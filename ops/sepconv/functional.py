@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends
-from ..modes import autocast, is_exporting, is_transformed
+from ..modes import autocast_if_enabled, is_exporting, is_transformed
 from . import arguments, definition, operator
 
 
@@ -34,14 +34,9 @@ def sepconv(input: Tensor, vertical: Tensor, horizontal: Tensor, *, backend: str
 
 def _by_definition(operands: dict[str, Tensor], backend: str, circumstance: str) -> Tensor:
     """For graphs that should load without us, and for transforms, which registered operators cannot serve."""
-    if backend == "custom":
-        raise RuntimeError(f"backend 'custom' cannot run under {circumstance}; use 'auto' or 'torch'")
-    device_type = operands["input"].device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        operands = dict(zip(operands, autocast(device_type, *operands.values()), strict=True))
+    backends.take_definition(backend, circumstance)
+    operands = dict(zip(operands, autocast_if_enabled(*operands.values()), strict=True))
     arguments.check_alike(operands)
     if not torch.jit.is_tracing():  # that tracer turns sizes into tensors
         arguments.result_shape(operands)
-    if not torch.compiler.is_compiling():
-        backends.note_run("torch")
     return definition.sepconv(**operands)

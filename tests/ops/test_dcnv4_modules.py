@@ -65,6 +65,7 @@ def test_dcnv4_computes_the_official_function(size, shape, pointwise):
         (lambda: ops.DCNv4()(torch.zeros(1, 64, 8, 8)), "input must be tokens"),
         (lambda: ops.DCNv4()(torch.zeros(1, 12, 64)), "shape must be"),
         (lambda: ops.DCNv4()(torch.zeros(1, 12, 64), (3, 5)), "shape must be"),
+        (lambda: ops.DCNv4()(torch.zeros(1, 16, 64), 4), "shape must be"),
         (lambda: ops.DCNv4(stride=2)(torch.zeros(1, 16, 64)), "must keep the size"),
         (lambda: ops.DeformableConv2d(0, 4), "in_channels"),
         (lambda: ops.DeformableConv2d(4, 4, groups=0), "groups"),
@@ -133,11 +134,12 @@ def test_deformable_convs_overfit_32_samples_with_no_skip_path(device):
     [(lambda: ops.DeformableConv2d(4, 8, stride=2), (2, 4, 7, 9)), (lambda: ops.DCNv4(8, group=2), (2, 25, 8))],
     ids=["DeformableConv2d", "DCNv4"],
 )
-def test_layers_compile_to_one_graph(make, shape):
+def test_layers_compile_and_trace_to_one_graph(make, shape):
     torch.compiler.reset()
     layer, x = make(), torch.randn(shape)
     nn.init.normal_(layer.offset_mask.bias)
     assert relative_error(torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")(x), layer(x)) < 1e-5
+    assert torch.equal(torch.fx.symbolic_trace(layer)(x), layer(x))
 
 
 CASE = Case(kernel_size=(3, 5), stride=(2, 1), padding=(1, 3), dilation=(1, 2), offset_scale=1.5, remove_center=True)

@@ -192,12 +192,13 @@ def test_autocast(dtype, backend, device):
         (0, lambda x: x[:1], ValueError, r"input must have shape \(2, 3, 10, 22\)"),
         (0, lambda x: x[..., :6, :19], ValueError, "input .* padded by 4 rows and 3 columns"),
         (0, lambda x: x.long(), TypeError, "input must be float32"),
+        (0, lambda x: x.to_sparse(), TypeError, "input must be a strided tensor"),
         (1, lambda x: None, TypeError, "vertical must be a tensor"),
         (1, lambda x: x[:, :0], ValueError, "vertical must have at least one tap"),
         (1, lambda x: x[:, :, :0], ValueError, "at least one pixel"),
-        (1, lambda x: x.double(), TypeError, "vertical must have the dtype of input"),
+        (1, lambda x: x.double(), TypeError, "vertical is torch.float64 but input is torch.float32"),
         (2, lambda x: x[..., 1:], ValueError, r"horizontal must have shape \(2, 4, 6, 19\)"),
-        (2, lambda x: x.to("meta"), ValueError, "horizontal must be on the device of input"),
+        (2, lambda x: x.to("meta"), ValueError, "horizontal is on meta but input is on cpu"),
     ],
 )
 def test_wrong_argument_is_named_and_the_next_call_works(operand, spoil, error, message):
