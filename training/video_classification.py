@@ -22,6 +22,7 @@ from .task import Setup
 logger = logging.getLogger(__name__)
 
 _HANDED = re.compile(r"(?<![a-z])(left|right)(wards?)?(?![a-z])|clockwise", re.IGNORECASE)
+_CAMEL_CASE_GAP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 class VideoClassification(Classification):
@@ -74,7 +75,7 @@ class VideoClassification(Classification):
 
 def _check_flips(config: TrainConfig, class_names: list[str]) -> None:
     """A mirror turns "moves left" into "moves right". Only of the generated classes is that known for certain."""
-    handed = [name for name in class_names if _HANDED.search(name)]
+    handed = [name for name in class_names if _HANDED.search(_CAMEL_CASE_GAP.sub(" ", name))]
     for group, settings in (("data", config.data), ("augmentation", config.augmentation)):
         if handed and settings and settings.flip_probability:
             problem = f"a flip changes the class of a clip where left and right matter, as in {first_few(handed)}"

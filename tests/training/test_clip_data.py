@@ -13,7 +13,7 @@ from widekernel.training.config import TrainConfig
 from widekernel.training.data.clip_views import ViewReader, average_views, normalise
 from widekernel.training.data.clips import read_video_splits
 from widekernel.training.data.generated_clips import CLASS_NAMES, GeneratedClip, generated_splits
-from widekernel.training.data.stored_videos import StoredVideo, UnreadableVideo
+from widekernel.training.data.stored_videos import StoredVideo, UnreadableVideo, list_videos
 from widekernel.training.overrides import compose
 
 PREPROCESSING = {
@@ -76,13 +76,32 @@ def test_only_the_clip_is_decoded(tmp_path, monkeypatch):
     assert len(decoded) == len([0, *range(25, 34)])  # the first packet tells the decoder which encoder it was
 
 
-def test_a_damaged_packet_costs_one_frame(tmp_path):
-    path = make_video(tmp_path / "damaged.mp4", numbered(7), rate=30, options={"x264-params": "keyint=1"})
+def damaged(folder, lost):
+    path = make_video(folder / "damaged.mp4", numbered(7), rate=30, options={"x264-params": "keyint=1"})
     with av.open(str(path)) as container:
-        start, size = [(packet.pos, packet.size) for packet in container.demux()][4]
-    content = path.read_bytes()
-    path.write_bytes(content[:start] + b"\xff" * size + content[start + size :])
-    assert numbers_in(READER.even_views(StoredVideo(path), 1, 1)) == [[0, 2, 3, 6]]
+        packets = [(packet.pos, packet.size) for packet in container.demux()]
+    content = bytearray(path.read_bytes())
+    for start, size in (packets[index] for index in lost):
+        content[start : start + size] = b"\xff" * size
+    path.write_bytes(content)
+    return StoredVideo(path)
+
+
+def test_a_damaged_packet_costs_one_frame(tmp_path):
+    assert numbers_in(READER.even_views(damaged(tmp_path, [4]), 1, 1)) == [[0, 2, 3, 6]]
+
+
+def test_a_clip_that_is_mostly_lost_is_unreadable(tmp_path):
+    with pytest.raises(UnreadableVideo, match=r"damaged\.mp4 is damaged"):
+        READER.even_views(damaged(tmp_path, range(1, 7)), 1, 1)
+
+
+def test_each_gif_is_a_video_and_not_a_frame_of_its_folder(tmp_path):
+    first, *others = map(Image.fromarray, numbered(5))
+    for name in ("1.gif", "2.GIF"):
+        first.save(tmp_path / name, save_all=True, append_images=others, duration=70)
+    assert list_videos(tmp_path) == [tmp_path / "1.gif", tmp_path / "2.GIF"]
+    assert numbers_in(READER.even_views(StoredVideo(tmp_path / "2.GIF"), 1, 1)) == [[0, 1, 2, 3]]
 
 
 @pytest.mark.parametrize(("rotation", "levels"), [(0, [40, 120, 200]), (90, [200, 120, 40]), (-90, [40, 120, 200])])
@@ -162,6 +181,8 @@ def library(tmp_path_factory):
         ("csv", "air drumming/a b.MP4 10\nframes/take 2 2\nmissing.mp4 2\n", ("10", "2")),
         ("txt", "\ufeffair drumming\\a b.MP4  10\r\n\r\nframes/take 2 300 2\r\nmissing.mp4 2", ("10", "2")),
         ("txt", '"air drumming/a b.MP4" air drumming\nframes/take 2 2\nb.mp4\n', ("air drumming", "2")),
+        ("txt", "air drumming/a b.MP4 2\nframes/take 2 360 spin\nmissing.gif 2", ("2", "360 spin")),
+        ("txt", "air drumming/a b.MP4 2\nframes/take 2 2 air drumming\nmissing.mp4 2", ("2", "air drumming")),
         ("csv", "path,label\nair drumming/a b.MP4,air drumming\nframes/take 2,2\nmissing.mp4,2", ("air drumming", "2")),
         ("csv", "\ufeffair drumming;air drumming/a b.MP4\r\n2;frames/take 2\r\n2;gone.mp4\r\n", ("air drumming", "2")),
     ],

@@ -134,7 +134,7 @@ def test_a_resumed_run_is_the_unbroken_one(settings):
 
 
 def test_fine_tuning_on_other_classes_with_no_split(best, root, tmp_path, capsys):
-    for label in ("moves left", "b", "c"):
+    for label in ("moves left", "SwipeRight", "Upright"):
         shutil.copytree(root / "train/fades out", tmp_path / "data" / label)
     data = ["data=folder", f"data.root={tmp_path / 'data'}", "data.num_workers=0", *QUIET]
     tuning = [
@@ -144,7 +144,7 @@ def test_fine_tuning_on_other_classes_with_no_split(best, root, tmp_path, capsys
         "data.flip_probability=1",
     ]
     train(["model=x3d", *data, *tuning, "output_dir=tuned"])
-    assert "as in moves left; consider data.flip_probability=0" in capsys.readouterr().out
+    assert "as in moves left, SwipeRight; consider data.flip_probability=0" in capsys.readouterr().out
     before, after = torch.load(best)["state_dict"], weights("tuned")
     assert [key for key in before if not torch.equal(before[key], after[key])] == [
         "blocks.5.proj.weight",

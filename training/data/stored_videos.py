@@ -20,13 +20,15 @@ REFERENCE_RATE = 30
 # Opening a video reads through its packets, which for a long one takes more time than decoding a clip.
 _LONG_VIDEO_FRAMES, _KEPT_VIDEOS = 1000, 256
 
+CLIP_SUFFIXES = (*VIDEO_SUFFIXES, ".gif")
+
 
 class UnreadableVideo(ValueError):
     """The message names the file and the cause."""
 
 
 def is_video(name: str) -> bool:
-    return name.lower().endswith(VIDEO_SUFFIXES)
+    return name.lower().endswith(CLIP_SUFFIXES)
 
 
 def holds_frames(names: Sequence[str]) -> bool:
@@ -66,7 +68,7 @@ class StoredVideo:
                 self.reader = FrameFolder(path, names)
                 self.times = np.arange(len(names)) / REFERENCE_RATE
             else:
-                if path.suffix.lower() != ".gif" and is_picture(path.name):  # FFmpeg would show it as one frame
+                if is_picture(path.name) and not is_video(path.name):  # FFmpeg would show it as one frame
                     raise ValueError(f"{path} is a picture; for a clip of pictures, name their folder")
                 self.reader = SeekingReader(path)
                 self.times = self.reader.times - self.reader.times[0]
@@ -81,8 +83,12 @@ class StoredVideo:
         return (np.searchsorted(self.times, shown, "right") - 1).tolist()
 
     def frames(self, indices: Sequence[int]) -> Iterator[Tensor]:
+        lost = 0
         with self._naming_failures():
             for index, frame in zip(indices, self.reader.frames(indices), strict=True):
+                lost += frame is None and isinstance(self.reader, SeekingReader)
+                if lost > max(1, len(indices) // 2):  # their stand-ins would make a still picture of the clip
+                    raise ValueError(f"{self.path} is damaged: most of the frames that its clips need are lost")
                 yield self.reader.read([index])[0] if frame is None else frame
 
     @contextmanager
