@@ -154,8 +154,15 @@ def _tiled(task: Task, tiling: Tiling, settings: dict[str, int]) -> Launch:
 def _variant(family: str, task: Task, settings: dict[str, int]) -> Variant:
     height, width = task.geometry.kernel
     common = {"kernel_height": height, "kernel_width": width, "remove_center": task.geometry.remove_center}
+    common["one_rounding"] = task.dtype.itemsize == 2 and _has_exact_grid(task.geometry)
     numbers = ((name.upper(), int(value)) for name, value in (common | settings).items())
     return Variant(source(family, task.name), (("ELEMENT", ELEMENTS[task.dtype]), *numbers))
+
+
+def _has_exact_grid(geometry: Geometry) -> bool:
+    """Whether fp32 holds the scaled grid exactly, as at 2 or 0.75. At 0.7 a point could slip off its pixel."""
+    digits, denominator = geometry.offset_scale.as_integer_ratio()
+    return abs(digits) * (max(geometry.center) + 1) < 2**24 and denominator < 2**100
 
 
 def _shape(task: Task, tiling: Tiling, vector: int, part_count: int, block_pixels: int = 0) -> Sizes:

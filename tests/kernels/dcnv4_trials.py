@@ -101,9 +101,11 @@ class Trial(NamedTuple):
 HALF = Trial("small tiles", geometry_of(2, 13, 17, 3, 16), float16, Tiling(6, 7, 2, 1))
 SINGLE = Trial("rounds", geometry_of(2, 9, 12, 2, 20, scale=1.5), float32, Tiling(5, 8, 2, 2))
 PLAIN = Trial("three channels", geometry_of(2, 7, 9, 5, 3), float32)
+TENTHS = Trial("tenths", geometry_of(1, 16, 17, 2, 16, 3, 1, 3, 3, scale=0.7), bfloat16, Tiling(8, 9, 2, 5))
 TILED = [
     HALF,
     SINGLE,
+    TENTHS,
     HALF._replace(repeatable=True),
     HALF._replace(
         name="chosen", geometry=geometry_of(1, 30, 21, 2, 16), tiling=None, card=CARDS[90]._replace(multiprocessors=1)

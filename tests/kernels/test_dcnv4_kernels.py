@@ -11,7 +11,20 @@ from emulator import CARDS
 from emulator.gpu import limit_exceeded
 from widekernel.ops.dcnv4 import cuda, plans, tilings
 
-from .dcnv4_trials import DCNV4, DIRECT, HALF, PLAIN, RESULTS, SINGLE, TILED, Trial, exact, geometry_of, records
+from .dcnv4_trials import (
+    DCNV4,
+    DIRECT,
+    HALF,
+    PLAIN,
+    RESULTS,
+    SINGLE,
+    TENTHS,
+    TILED,
+    Trial,
+    exact,
+    geometry_of,
+    records,
+)
 from .dry_run import RecordingGpu
 from .trial import each
 
@@ -27,6 +40,12 @@ def beside_whole_pixels(geometry, value, offset_mask, grad_output):
     """Too small to survive an addition in fp32, but their sign decides which slope an offset gets."""
     offsets = records(geometry, offset_mask)[0]
     offsets.copy_(offsets.sign() * 2**-24)
+
+
+def on_every_tenth_pixel(geometry, value, offset_mask, grad_output):
+    """At a dilation of 3 and a scale in tenths, points land on pixels, but only in exact arithmetic."""
+    offsets = records(geometry, offset_mask)[0]
+    offsets.copy_(10 * offsets.round() - torch.cartesian_prod(*[torch.arange(-3, 4, 3)] * 2))
 
 
 def all_on_one_pixel(geometry, value, offset_mask, grad_output):
@@ -93,6 +112,8 @@ def test_hard_inputs_in_the_emulator(trial, edit, emulated):
 def test_on_a_gpu(trial, real):
     for edit in [untouched, *(EDITS if trial in FAMILIES else ())]:
         assert_matches_float64(trial, edit, real(trial.card))
+    if trial == TENTHS:
+        assert_matches_float64(trial, on_every_tenth_pixel, real(trial.card))
 
 
 @pytest.mark.parametrize(("family", "trials"), [("tiled", TILED), ("direct", DIRECT)])
@@ -116,6 +137,11 @@ def test_channels_of_any_magnitude_keep_their_accuracy(trial, emulated):
 @each([PLAIN._replace(geometry=geometry_of(1, 2, 4096, 1, 1, dilation=(1, 999), padding=(1, 0), scale=0.7123))])
 def test_long_displacements_keep_their_fractions(trial, emulated):
     assert_matches_float64(trial, untouched, emulated(trial.card))
+
+
+@each([TENTHS])
+def test_points_on_pixels_keep_their_side_where_fp32_rounds_the_scale(trial, emulated):
+    assert_matches_float64(trial, on_every_tenth_pixel, emulated(trial.card))
 
 
 @each([SINGLE._replace(repeatable=True), PLAIN._replace(repeatable=True)])

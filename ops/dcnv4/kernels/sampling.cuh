@@ -5,7 +5,8 @@
 //
 // Tensors are dense, channels last, and aligned to 16 bytes. For each output pixel and group, `offset_mask` has a
 // record: an (x, y) offset for each point, then a weight for each.
-// Compile-time settings: ELEMENT, KERNEL_HEIGHT, KERNEL_WIDTH and REMOVE_CENTER.
+// Compile-time settings: ELEMENT, KERNEL_HEIGHT, KERNEL_WIDTH, REMOVE_CENTER, and ONE_ROUNDING (whether one
+// fused multiply-add, rounded down, gives a displacement well enough).
 #pragma once
 
 #include <arithmetic.cuh>
@@ -58,7 +59,7 @@ struct Coordinate {
   __device__ __forceinline__ Coordinate(const Shape& shape, const Axis& axis, int centre, int step, Real offset) {
     const Real grid = step * axis.dilation - axis.middle, unscaled = grid + offset;
     Real low = shape.scale * unscaled, high = low;
-    if constexpr (same_type<Element, f32>) {
+    if constexpr (same_type<Real, f32> && !ONE_ROUNDING) {
       // A long displacement leaves too few bits for its fraction, so this gathers what was rounded away.
       const int nearest = __float2int_rn(low);
       const Real rest = fma(shape.scale, unscaled, -Real(nearest)) +
@@ -68,7 +69,7 @@ struct Coordinate {
       inside = low == low && (floor == -1 ? fraction > 0 : within(floor, axis.input));
     } else {
       // Rounding to nearest could land on a whole pixel, where the offset's gradient jumps.
-      if constexpr (sizeof(Element) == 2) {
+      if constexpr (ONE_ROUNDING) {
         low = __fmaf_rd(shape.scale, offset, shape.scale * grid);
         high = __fmaf_ru(shape.scale, offset, shape.scale * grid);
       }

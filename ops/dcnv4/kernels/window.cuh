@@ -45,7 +45,7 @@ struct Ruler {
     Pair pair;
     u32 floor;
     float fraction;
-    if constexpr (sizeof(Element) == 2) {
+    if constexpr (ONE_ROUNDING) {
       // As Coordinate does it, in half the instructions. Points right on a limit are neither near nor outside.
       const float displacement = __fmaf_rd(shape.scale, offset, shape.scale * (step * axis.dilation - axis.middle));
       const float whole = __fadd_rd(displacement, zero);
