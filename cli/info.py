@@ -2,7 +2,6 @@
 
 import argparse
 import platform
-from importlib import metadata
 
 import torch
 
@@ -11,6 +10,7 @@ from ..ops.dcnv4.dispatch import decide as decide_dcnv4
 from ..ops.depthwise import arguments, dispatch
 from ..ops.runtime import status
 from ..ops.sepconv.dispatch import decide as decide_sepconv
+from .benchmarks.environment import installed_version
 
 _PACKAGES = ("widekernel", "torch", "torchvision", "timm", "lightning", "hydra-core", "cuda-bindings")
 
@@ -22,17 +22,10 @@ _EXAMPLES = (
 )
 
 
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _versions() -> dict[str, str]:
     return {
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        **{package: _version(package) for package in _PACKAGES},
+        **{package: installed_version(package) or "not installed" for package in _PACKAGES},
         "CUDA": torch.version.cuda or "none in this PyTorch",
         "cuDNN": str(torch.backends.cudnn.version() or "none in this PyTorch"),
     }

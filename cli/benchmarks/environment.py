@@ -12,7 +12,7 @@ import torch
 
 def describe_environment(device: torch.device, commit: str | None) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {package: version for package in ("widekernel", "timm") if (version := _version(package))}
+    versions |= {package: version for package in ("widekernel", "timm") if (version := installed_version(package))}
     if device.type == "cuda":
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
     return {
@@ -24,7 +24,7 @@ def describe_environment(device: torch.device, commit: str | None) -> dict[str, 
     }
 
 
-def _version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
