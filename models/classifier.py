@@ -1,4 +1,4 @@
-"""What our image classifiers share: timm's interface over a list of stages, and their weight records."""
+"""What our image classifiers share: timm's interface over a list of stages, and the body of their entry points."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -149,10 +149,8 @@ class ConvNeXtLayout(StagedClassifier):
         self.norm = nn.LayerNorm(self.num_features, LAYER_NORM_EPS, **factory)
         self.reset_classifier(num_classes, global_pool)
         for layer in self.modules():
-            if isinstance(layer, (nn.Conv2d, nn.Linear)) and not layer.weight.is_meta:
-                trunc_normal_(layer.weight, std=0.02)
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
+            if isinstance(layer, (nn.Conv2d, nn.Linear)):
+                initialise(layer)
 
     def _run_stage(self, index: int, x: Tensor) -> Tensor:
         return self.stages[index](self.downsample_layers[index](x))
@@ -178,6 +176,20 @@ class ConvNeXtLayout(StagedClassifier):
         return {"stem": r"^downsample_layers\.0\.", "blocks": blocks}
 
 
+def initialise(layer: nn.Conv2d | nn.Linear) -> None:
+    """ConvNeXt's initial weights."""
+    if not layer.weight.is_meta:
+        trunc_normal_(layer.weight, std=0.02)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+
+
+def classifier_heads(model: Any) -> tuple[nn.Module, ...]:
+    """Of any timm model. A distilled one has two."""
+    heads = model.get_classifier()
+    return heads if isinstance(heads, tuple) else (heads,)
+
+
 def check_stages(**per_stage: Sequence[Any]) -> None:
     if len({len(values) for values in per_stage.values()}) != 1 or not all(per_stage.values()):
         raise ValueError(
@@ -189,16 +201,6 @@ def stochastic_depth_rates(last_rate: float, depths: Sequence[int]) -> list[list
     """For each stage, the rates of its blocks. They rise linearly from 0 over the network."""
     rates = (last_rate * block / max(sum(depths) - 1, 1) for block in range(sum(depths)))
     return [[next(rates) for _ in range(depth)] for depth in depths]
-
-
-def weight_record(size: int, **fields: Any) -> dict[str, Any]:
-    """ImageNet's usual preprocessing at this size. From 384 pixels up the authors resize without cropping."""
-    uncropped = {"crop_pct": 1.0, "crop_mode": "squash"} if size >= 384 else {}
-    return {"input_size": (3, size, size), "pool_size": (size // 32,) * 2, "classifier": "head", **uncropped, **fields}
-
-
-def on_drive(file_id: str) -> str:
-    return f"https://drive.google.com/file/d/{file_id}/view"
 
 
 Network = TypeVar("Network", bound=StagedClassifier)

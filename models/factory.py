@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 import timm
-from timm.models import get_arch_name, get_pretrained_cfg
+from timm.models import get_arch_name
 from timm.models._features import FeatureGetterNet
 from torch import nn
 
@@ -15,7 +15,8 @@ from . import slak
 from .checkpoint import Checkpoint, read_checkpoint
 from .growth import check_kernel_size, grow_kernels
 from .interpolators import INTERPOLATORS, create_interpolator
-from .loading import layer_names, load_weights
+from .loading import load_weights
+from .records import find_record, layer_names
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def _arguments_in(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
 
 def _report_adaptation(name: str, kwargs: dict[str, Any]) -> None:
     """timm adapts downloaded weights without a warning."""
-    if ":" in name or (record := get_pretrained_cfg(name)) is None:
+    if (record := find_record(name)) is None:
         return
     if (classes := kwargs.get("num_classes")) and classes != record.num_classes:
         logger.warning(
@@ -121,7 +122,7 @@ def _check_name(name: str) -> None:
 
 
 def _count_classes(name: str, checkpoint: Checkpoint) -> int | None:
-    record = None if ":" in name else get_pretrained_cfg(name)
+    record = find_record(name)
     for layer in layer_names(record.classifier if record else None):
         if (weight := checkpoint.state_dict.get(f"{layer}.weight")) is not None:
             return len(weight)

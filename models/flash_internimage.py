@@ -10,7 +10,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-from timm.layers import DropPath, LayerNorm2d, Mlp, trunc_normal_
+from timm.layers import DropPath, LayerNorm2d, Mlp
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
@@ -21,10 +21,11 @@ from .classifier import (
     StagedClassifier,
     build_classifier,
     check_stages,
+    initialise,
     stochastic_depth_rates,
-    weight_record,
 )
 from .merging import Mergeable, fold_norm
+from .records import weight_record
 
 FFN_RATIO = 4
 HEAD_RATIO = 1.5
@@ -162,10 +163,8 @@ class FlashInternImage(StagedClassifier):
         self.conv_head: nn.Module = ConvHead(widths[-1], self.num_features, **factory)
         self.reset_classifier(num_classes, global_pool)
         for name, layer in self.named_modules():
-            if isinstance(layer, nn.Linear) and ".dcn." not in name and not layer.weight.is_meta:
-                trunc_normal_(layer.weight, std=0.02)
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
+            if isinstance(layer, nn.Linear) and ".dcn." not in name:
+                initialise(layer)
 
     @property
     def stages(self) -> nn.ModuleList:  # type: ignore[override]

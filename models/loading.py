@@ -13,6 +13,7 @@ from .checkpoint import Checkpoint, unwrap
 from .folding import is_counter, match_form
 from .growth import grow_kernels, pad_kernel
 from .merging import match_merged_form
+from .records import layer_names
 
 logger = logging.getLogger(__name__)
 
@@ -79,11 +80,6 @@ def _in_timms_layout(state_dict: Mapping[str, Tensor], model: nn.Module) -> dict
         return convert(dict(state_dict), model) if convert else None
     except Exception:  # it was not written for other models' weights, which the caller reports
         return None
-
-
-def layer_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """A timm weight record names one layer, several or none."""
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 def _inflate(given: dict[str, Tensor], own: Mapping[str, Tensor]) -> str | None:

@@ -12,16 +12,9 @@ from timm.layers import DropPath
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
-from .classifier import (
-    Blocks,
-    StagedClassifier,
-    build_classifier,
-    check_stages,
-    on_drive,
-    stochastic_depth_rates,
-    weight_record,
-)
+from .classifier import Blocks, StagedClassifier, build_classifier, check_stages, stochastic_depth_rates
 from .merging import ConvBn, Mergeable, add_branch
+from .records import on_drive, weight_record
 
 FFN_RATIO = 4
 # Residual branches start weak. At full strength, early training amplifies bf16 rounding about five times more.

@@ -13,16 +13,9 @@ from timm.layers import DropPath, LayerNorm2d
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
-from .classifier import (
-    LAYER_NORM_EPS,
-    ConvNeXtLayout,
-    build_classifier,
-    check_stages,
-    on_drive,
-    stochastic_depth_rates,
-    weight_record,
-)
+from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages, stochastic_depth_rates
 from .merging import ConvBn, Mergeable, add_branch
+from .records import on_drive, weight_record
 
 FFN_RATIO = 4
 STRIP_WIDTH = 5

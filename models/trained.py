@@ -4,20 +4,19 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import timm
 import torch
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
-from timm.models import get_arch_name, get_pretrained_cfg
+from timm.models import get_arch_name
 from torch import Tensor, nn
 
 from .checkpoint import Checkpoint, Description, read_checkpoint
+from .classifier import classifier_heads
 from .clips import clip_preprocessing, takes_clips
 from .factory import create_model
 from .interpolators import INTERPOLATORS
-from .loading import layer_names
+from .records import find_record, imagenet_class_names, layer_names, picture_preprocessing, size_arguments
 
 _WEIGHT_SUFFIXES = (".ckpt", ".pth", ".pt", ".pyth", ".bin", ".tar", ".safetensors")
 
@@ -111,12 +110,6 @@ def size_refusal(classifier: TrainedClassifier, size: Sequence[int]) -> str | No
     return None
 
 
-def size_arguments(name: str, image_size: int | None) -> dict[str, Any]:
-    """A model that takes one size only, as most vision transformers do, has to be built for it."""
-    record = get_pretrained_cfg(name) if ":" not in name and timm.is_model(name) else None
-    return {"img_size": image_size} if image_size and record and record.fixed_input_size else {}
-
-
 def _read(path: Path) -> Checkpoint:
     if path.suffix == ".onnx":
         raise ValueError(f"{path} is for an ONNX runtime; name the checkpoint or the .safetensors export")
@@ -143,7 +136,7 @@ def _name_in(checkpoint: Checkpoint, model_name: str | None) -> str:
 
 def _arguments_for(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> dict[str, Any]:
     """What a model needs to be told when no description does it."""
-    record = get_pretrained_cfg(name) if ":" not in name and timm.is_model(name) else None
+    record = find_record(name)
     if record is None:
         return {}
     arguments = size_arguments(name, image_size)
@@ -156,8 +149,7 @@ def _arguments_for(name: str, checkpoint: Checkpoint | None, image_size: int | N
 
 def _holds_classifier(checkpoint: Checkpoint, model: Any) -> bool:
     """By value, because the file may have had the layer under its authors' name."""
-    heads = model.get_classifier()
-    own = [weight for head in (heads if isinstance(heads, tuple) else [heads]) for weight in head.parameters()]
+    own = [weight for head in classifier_heads(model) for weight in head.parameters()]
     return bool(own) and all(
         any(
             given.numel() == weight.numel() and torch.equal(given.to(weight).flatten(), weight.flatten())
@@ -180,27 +172,8 @@ def _describe(name: str, arguments: dict[str, Any], model: Any) -> Description:
     )
 
 
-def picture_preprocessing(model: nn.Module, in_chans: int | None) -> dict[str, Any]:
-    """timm's settings for the model's weights, with the mean and deviation averaged for another channel count."""
-    config = resolve_model_data_config(model)
-    channels = in_chans or config["input_size"][0]
-    preprocessing = {key: config[key] for key in ("interpolation", "crop_pct", "crop_mode")}
-    preprocessing["input_size"] = [channels, *config["input_size"][1:]]
-    for key in ("mean", "std"):
-        preprocessing[key] = list(config[key]) if len(config[key]) == channels else [fmean(config[key])] * channels
-    return preprocessing
-
-
 def _default_class_names(model: Any) -> list[str]:
     names = model.pretrained_cfg.get("label_names")
     if isinstance(names, (list, tuple)) and len(names) == model.num_classes:
         return [str(name) for name in names]
     return imagenet_class_names(model) or [str(index) for index in range(model.num_classes)]
-
-
-def imagenet_class_names(model: Any) -> list[str] | None:
-    """In words, if the model has as many classes as one of ImageNet's sets."""
-    if not (subset := infer_imagenet_subset(model)):
-        return None
-    imagenet = ImageNetInfo(subset)
-    return [imagenet.index_to_description(index) for index in range(model.num_classes)]

@@ -13,15 +13,9 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from ..ops import DepthwiseConv2d
-from .classifier import (
-    LAYER_NORM_EPS,
-    ConvNeXtLayout,
-    build_classifier,
-    check_stages,
-    stochastic_depth_rates,
-    weight_record,
-)
+from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages, stochastic_depth_rates
 from .merging import Mergeable, add_branch, fold_norm
+from .records import weight_record
 
 FFN_RATIO = 4
 SQUEEZE_RATIO = 4

@@ -11,8 +11,9 @@ from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from ..models import Checkpoint, Description
+from ..models.classifier import classifier_heads
 from ..models.clips import CLIP_FORMATS, takes_clips
-from ..models.trained import imagenet_class_names, size_arguments
+from ..models.records import imagenet_class_names, size_arguments
 from .augmentation import BatchAugmentation
 from .class_report import report_classes
 from .config import EvalConfig, LoaderConfig, TrainConfig
@@ -191,9 +192,8 @@ def _follow_class_names(model: Any, checkpoint: Checkpoint, names: list[str]) ->
     if len(rows) != len(names) or list(rows) == names:
         return
     kept = {row: rows[name] for row, name in enumerate(names) if name in rows}
-    heads = model.get_classifier()
     with torch.no_grad():
-        for head in heads if isinstance(heads, tuple) else (heads,):
+        for head in classifier_heads(model):
             layer = [part for part in head.modules() if hasattr(part, "reset_parameters")][-1]
             loaded = [parameter.clone() for parameter in layer.parameters()]
             layer.reset_parameters()

@@ -8,6 +8,7 @@ from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.optim import Optimizer
 
+from ..models.classifier import classifier_heads
 from .config import OptimizerConfig, TrainConfig
 
 
@@ -36,9 +37,8 @@ def prepare_model(model: Any, config: TrainConfig) -> None:
     if config.model.freeze_backbone:
         if not hasattr(model, "get_classifier"):
             raise ValueError(f"model.freeze_backbone=true needs a classifier, and {config.model.name} has none")
-        heads = model.get_classifier()
         model.requires_grad_(False).eval()  # or BatchNorm's statistics would still move
-        for head in heads if isinstance(heads, tuple) else (heads,):
+        for head in classifier_heads(model):
             head.requires_grad_(True).train()
 
 

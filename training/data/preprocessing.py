@@ -6,7 +6,7 @@ from PIL.Image import Image
 from timm.data import create_transform
 from torch import Tensor, nn
 
-from ...models.trained import picture_preprocessing
+from ...models.records import picture_preprocessing
 from .config import DataConfig
 
 _PILLOW_MODES = {1: "L", 3: "RGB"}

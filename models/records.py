@@ -1,0 +1,53 @@
+"""timm's weight records: writes those of our image models, and reads any model's."""
+
+from statistics import fmean
+from typing import Any
+
+from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+from timm.models import PretrainedCfg, get_pretrained_cfg
+from torch import nn
+
+
+def weight_record(size: int, **fields: Any) -> dict[str, Any]:
+    """ImageNet's usual preprocessing at this size. From 384 pixels up the authors resize without cropping."""
+    uncropped = {"crop_pct": 1.0, "crop_mode": "squash"} if size >= 384 else {}
+    return {"input_size": (3, size, size), "pool_size": (size // 32,) * 2, "classifier": "head", **uncropped, **fields}
+
+
+def on_drive(file_id: str) -> str:
+    return f"https://drive.google.com/file/d/{file_id}/view"
+
+
+def find_record(name: str) -> PretrainedCfg | None:
+    """None for a name that timm does not list, and for `hf-hub:` and `local-dir:`, which it resolves on loading."""
+    return None if ":" in name else get_pretrained_cfg(name)
+
+
+def layer_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """A timm weight record names one layer, several or none."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def size_arguments(name: str, image_size: int | None) -> dict[str, Any]:
+    """A model that takes one size only, as most vision transformers do, has to be built for it."""
+    record = find_record(name)
+    return {"img_size": image_size} if image_size and record and record.fixed_input_size else {}
+
+
+def picture_preprocessing(model: nn.Module, in_chans: int | None) -> dict[str, Any]:
+    """timm's settings for the model's weights, with the mean and deviation averaged for another channel count."""
+    config = resolve_model_data_config(model)
+    channels = in_chans or config["input_size"][0]
+    preprocessing = {key: config[key] for key in ("interpolation", "crop_pct", "crop_mode")}
+    preprocessing["input_size"] = [channels, *config["input_size"][1:]]
+    for key in ("mean", "std"):
+        preprocessing[key] = list(config[key]) if len(config[key]) == channels else [fmean(config[key])] * channels
+    return preprocessing
+
+
+def imagenet_class_names(model: Any) -> list[str] | None:
+    """In words, if the model has as many classes as one of ImageNet's sets."""
+    if not (subset := infer_imagenet_subset(model)):
+        return None
+    imagenet = ImageNetInfo(subset)
+    return [imagenet.index_to_description(index) for index in range(model.num_classes)]
