@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 
 def check_output(path: Path, source: Path | None = None, overwrite: bool = False) -> None:
@@ -69,6 +70,29 @@ def published_folder(path: Path) -> Iterator[Path]:
             partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """For a file that a run keeps replacing. A full disk or a kill leaves the old one intact.
+
+    Unlike with `published`, the content is synced first, and the next write reuses what a killed one left.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:
+        # torch.save hides a failed write behind a RuntimeError about file positions.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(f"cannot write {path}: {getattr(cause, 'strerror', None) or cause}") from error
 
 
 def _partial_name(path: Path) -> Path:

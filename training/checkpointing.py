@@ -11,10 +11,11 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from ..media.publishing import atomic_write
 from .averaging import WeightAverage
 from .loaders import Batch
 from .progress import Progress
-from .run_folder import RunFolder, atomic_write
+from .run_folder import RunFolder
 from .task import Task
 
 logger = logging.getLogger(__name__)

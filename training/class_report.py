@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ..media.confusion_picture import draw_confusion
+from ..media.publishing import atomic_write
 from ..media.terminal import printable
-from .confusion_picture import draw_confusion
-from .run_folder import RunFolder, atomic_write
+from .run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from .augmentation import BatchAugmentation
 from .class_report import report_classes
 from .config import EvalConfig, LoaderConfig, TrainConfig
 from .data.config import DataConfig
+from .data.images import PreprocessedImages, read_splits
 from .data.labelled import LabelledImages, Splits
-from .data.module import PreprocessedImages, read_splits
 from .data.preprocessing import Preprocess, resolve_preprocessing
 from .loaders import Batch, Samples
 from .run_folder import RunFolder

@@ -8,27 +8,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename, so that a full disk or a kill leaves the old file intact."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, RuntimeError) as error:
-        # torch.save hides a failed write behind a RuntimeError about file positions.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise OSError(f"cannot write {path}: {getattr(cause, 'strerror', None) or cause}") from error
+from ..media.publishing import atomic_write
 
 
 class RunFolder:

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 from PIL import Image
+from widekernel.media.confusion_picture import draw_confusion
 from widekernel.training.class_report import report_classes
-from widekernel.training.confusion_picture import draw_confusion
 from widekernel.training.run_folder import RunFolder
 
 

@@ -17,7 +17,7 @@ from widekernel.cli.main import main
 from widekernel.models import read_checkpoint
 from widekernel.training.config import TrainConfig
 from widekernel.training.data import shards
-from widekernel.training.data.module import PreprocessedImages, read_splits
+from widekernel.training.data.images import PreprocessedImages, read_splits
 from widekernel.training.data.preprocessing import Preprocess, resolve_preprocessing
 from widekernel.training.evaluate import evaluate
 from widekernel.training.overrides import compose

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from ..media.fonts import label_font
-from ..media.terminal import printable
+from .fonts import label_font
+from .terminal import printable
 
 _MAX_SIDE = 2000  # pixels of the matrix; with more classes than that, neighbours share a pixel
 _TEXT = 13
