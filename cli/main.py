@@ -1,10 +1,10 @@
 """The `widekernel` command: hands the arguments to `cli/<subcommand>.py` and reports its errors."""
 
 import importlib
-import os
 import sys
 
 from ..media.terminal import printable_lines
+from ..training.errors import USER_ERRORS, wants_traceback
 
 SUBCOMMANDS = {
     "train": "train a model",
@@ -16,9 +16,6 @@ SUBCOMMANDS = {
     "bench": "time operators and models on each backend",
     "info": "show versions, devices, compilers and the kernel cache",
 }
-
-# What bad input, a missing file or an unfit machine raises. Anything else is a bug and keeps its traceback.
-_USER_ERRORS = (ValueError, OSError, RuntimeError, FloatingPointError)
 
 
 def _usage() -> str:
@@ -45,8 +42,8 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    except _USER_ERRORS as error:
-        if os.environ.get("WIDEKERNEL_TRACEBACK") == "1":
+    except USER_ERRORS as error:
+        if wants_traceback():
             raise
         print(printable_lines(f"error: {error}"), file=sys.stderr)
         return 1

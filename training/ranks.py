@@ -18,11 +18,10 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from .config import JobConfig, TrainerConfig
+from .errors import USER_ERRORS, wants_traceback
 
 Config = TypeVar("Config", bound=JobConfig)
 Result = TypeVar("Result")
-
-_USER_ERRORS = (ValueError, OSError, RuntimeError, FloatingPointError)
 
 
 def uses_cuda(config: TrainerConfig) -> bool:
@@ -77,7 +76,7 @@ def on_first_rank(trainer: Trainer, action: Callable[[], Result]) -> Result:
     if trainer.is_global_zero:
         try:
             outcome = action()
-        except _USER_ERRORS as error:
+        except USER_ERRORS as error:
             outcome = error
     outcome = trainer.strategy.broadcast(outcome)
     if isinstance(outcome, Exception):
@@ -139,8 +138,8 @@ def _run_rank(
     multiprocessing.set_start_method(start_method, force=True)  # or each loader worker would import PyTorch anew
     try:
         result = job(config)
-    except _USER_ERRORS as error:
-        if os.environ.get("WIDEKERNEL_TRACEBACK") == "1":
+    except USER_ERRORS as error:
+        if wants_traceback():
             raise
         outcomes.put(error)
         sys.exit(1)
