@@ -5,15 +5,17 @@ The layers keep their 2-D names, so a RepLKNet checkpoint loads by inflation.
 
 from typing import Any
 
+import torch
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from ..ops import DepthwiseConv3d
 from .clips import build_clip_classifier, check_clips, clip_record, pool_clips
-from .replknet import RepLKNet
+from .replknet import LargeKernelBlock, RepLKNet
 from .replknet import default_cfgs as image_records
 
 LARGE_KERNEL_FRAMES = 3
+_SMALL_KERNEL_GAIN = 0.1
 
 
 def _for_clips(layer: nn.Module, frames: int) -> nn.Module | None:
@@ -33,15 +35,39 @@ def _for_clips(layer: nn.Module, frames: int) -> nn.Module | None:
     return conv(layer.in_channels, layer.out_channels, *shape, bias=False, **factory)
 
 
-class RepLKNet3d(RepLKNet):
-    """Takes the arguments of `RepLKNet`. Every stage keeps every frame."""
+@torch.no_grad()
+def _start_on_motion(model: nn.Module) -> None:
+    """Only the large kernels compare frames. Drawn at random, their thousands of taps bury a small movement."""
+    for name, layer in model.named_modules():
+        if name.startswith("stem.") and isinstance(layer, DepthwiseConv3d):
+            layer.weight.abs_()  # a blur: without it, the stem's stride aliases movements of a pixel or two
+        elif isinstance(layer, LargeKernelBlock):
+            kernels: Any = layer.large_kernel
+            weight = kernels.lkb_origin.conv.weight
+            near = slice(max(weight.shape[-1] // 2 - 1, 0), weight.shape[-1] // 2 + 2)
+            centre = weight.zero_()[..., near, near]
+            centre.uniform_(-1, 1).div_(centre.shape[2:].numel() ** 0.5)
+            centre.sub_(centre.mean(2, keepdim=True))  # so what stands still gives no response
+            if kernels.small_conv is not None:
+                nn.init.constant_(kernels.small_conv.bn.weight, _SMALL_KERNEL_GAIN)
+            nn.init.ones_(layer.pw2.bn.weight)
 
-    def __init__(self, *, num_classes: int = 400, **kwargs: Any) -> None:
+
+class RepLKNet3d(RepLKNet):
+    """Takes the arguments of `RepLKNet`. Every stage keeps every frame.
+
+    Args:
+        start_on_motion: For short runs from scratch: the large kernels start as local differences between frames.
+    """
+
+    def __init__(self, *, num_classes: int = 400, start_on_motion: bool = False, **kwargs: Any) -> None:
         super().__init__(num_classes=num_classes, **kwargs)
         for name, layer in list(self.named_modules()):
             frames = LARGE_KERNEL_FRAMES if name.endswith("lkb_origin.conv") else 1
             if (replacement := _for_clips(layer, frames)) is not None:
                 self.set_submodule(name, replacement)
+        if start_on_motion:
+            _start_on_motion(self)
 
     def _run_stage(self, index: int, x: Tensor) -> Tensor:
         return super()._run_stage(index, check_clips(x))
@@ -64,7 +90,7 @@ default_cfgs = generate_default_cfgs(
 
 @register_model
 def replknet3d_nano(pretrained: bool = False, **kwargs: Any) -> RepLKNet3d:
-    shape = {"widths": (16, 32, 64, 128), "depths": (1, 1, 1, 1)}
+    shape = {"widths": (16, 32, 64, 128), "depths": (1, 1, 1, 1), "start_on_motion": True}
     return build_clip_classifier(RepLKNet3d, "replknet3d_nano", pretrained, **(shape | kwargs))
 
 

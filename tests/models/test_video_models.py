@@ -222,3 +222,12 @@ def test_inflation_takes_the_shape_that_our_checkpoint_records(randomised, image
     write_safetensors(tmp_path / "flat.safetensors", flat.state_dict(), description)
     model = models.create_model("replknet3d_nano", checkpoint=tmp_path / "flat.safetensors").eval()
     assert relative_error(model(images[:, :, None].expand(-1, -1, 3, -1, -1)), flat(images)) < 2e-5
+
+
+def test_fresh_large_kernels_of_the_nano_answer_to_motion_alone():
+    model = models.create_model("replknet3d_nano")
+    large = model.get_submodule("stages.0.blocks.0.large_kernel.lkb_origin.conv")
+    moving = torch.randn(1, large.in_channels, 3, 8, 8)
+    still = moving[:, :, :1].expand_as(moving)
+    assert large(still)[:, :, 1].abs().max() < 1e-5 < 0.1 < large(moving)[:, :, 1].std()
+    assert large.weight.count_nonzero() == large.in_channels * 27
