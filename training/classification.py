@@ -194,7 +194,7 @@ def _follow_class_names(model: Any, checkpoint: Checkpoint, names: list[str]) ->
     kept = {row: rows[name] for row, name in enumerate(names) if name in rows}
     with torch.no_grad():
         for head in classifier_heads(model):
-            layer = [part for part in head.modules() if hasattr(part, "reset_parameters")][-1]
+            layer: Any = [part for part in head.modules() if hasattr(part, "reset_parameters")][-1]
             loaded = [parameter.clone() for parameter in layer.parameters()]
             layer.reset_parameters()
             for parameter, before in zip(layer.parameters(), loaded, strict=True):
