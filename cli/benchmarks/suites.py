@@ -51,6 +51,8 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> Suite:
 
     jobs: list[tuple[str, Callable[[], Cell]]] = []
     chosen = chosen or rows.GROUPS["A" if on_gpu else "CPU"]
+    if all(isinstance(row, rows.DeformableRow) for row in chosen):
+        _reject(options, ("layouts",), "does not go with DCNv4, whose tensors are always N,H,W,C")
     dcnv4, tunes = deformable.Rows(device, budget), []
     for row in chosen:
         if isinstance(row, rows.DeformableRow):  # has one layout

@@ -76,6 +76,8 @@ def test_other_shapes_are_held_against_the_time_of_d2(monkeypatch):
         ("A1 D1 --tune", "DCNv4 only"),
         ("D1 --tune", "needs a GPU"),
         ("--models --tune", "operators only"),
+        ("D1 --layouts contiguous", "does not go with DCNv4"),
+        ("--shape 1,8,5,5 --groups 2 --layouts channels_last", "does not go with DCNv4"),
         ("--groups 4", "needs --shape"),
         ("--shape 1,8,5,5 --kernel 3 --offset-scale 2", "needs --groups"),
         ("--shape 1,8,5,5 --groups 3", "must divide"),
