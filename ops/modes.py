@@ -59,3 +59,13 @@ def is_unwatched(tensor: Any) -> bool:
         and not tensor._is_zerotensor()
         and not tensor.is_neg()
     )
+
+
+def is_eager(tensor: Any) -> bool:
+    """Whether operators on `tensor` simply run, with nothing that traces, transforms or records them."""
+    return (
+        not torch.compiler.is_compiling()
+        and is_unwatched(tensor)
+        and not torch._C._is_tracing()
+        and not is_transformed()
+    )
