@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..ops import DepthwiseConv2d
+from .fusion import Tail, TakesTail, convolve, run_with_tail
 
 
 class Mergeable(nn.Module, ABC):
@@ -71,7 +72,7 @@ def add_branch(main: Any, branch: Any) -> None:
     main.bias += branch.bias
 
 
-class ConvBn(Mergeable):
+class ConvBn(Mergeable, TakesTail):
     """A bias-free convolution that keeps the map's size (up to its stride), BatchNorm, and optionally ReLU."""
 
     def __init__(
@@ -92,10 +93,13 @@ class ConvBn(Mergeable):
         self.conv = conv(in_channels, out_channels, kernel_size, stride, padding, bias=False, **factory)
         # Any: SyncBatchNorm, a frozen BatchNorm or, once folded, Identity may take its place.
         self.bn: Any = nn.BatchNorm2d(out_channels, **factory)
-        self.act = nn.ReLU(inplace=True) if relu else nn.Identity()
+        self.act = nn.ReLU(inplace=True) if relu else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.act(self.bn(self.conv(x)))
+    def _run(self, x: Tensor, tail: Tail) -> Tensor:
+        y = convolve(self.conv, x)
+        if self.act is None:
+            return run_with_tail(self.bn, y, tail)
+        return tail.apply(run_with_tail(self.bn, y, Tail(self.act)))
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}conv.bias" in keys

@@ -13,6 +13,7 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from .classifier import Blocks, StagedClassifier, build_classifier, check_stages, stochastic_depth_rates
+from .fusion import NO_TAIL, Tail, TakesTail, run_with_tail
 from .merging import ConvBn, Mergeable, add_branch
 from .records import on_drive, weight_record
 
@@ -21,7 +22,7 @@ FFN_RATIO = 4
 BRANCH_GAIN = 0.1
 
 
-class LargeKernel(Mergeable):
+class LargeKernel(Mergeable, TakesTail):
     """A large depthwise kernel and a small one beside it that eases training. They merge into `lkb_reparam`."""
 
     def __init__(self, channels: int, kernel_size: int, small_kernel: int | None, **factory: Any) -> None:
@@ -39,12 +40,11 @@ class LargeKernel(Mergeable):
         self.small_conv = branch(small_kernel) if small_kernel else None
         self.lkb_reparam: nn.Conv2d | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.lkb_reparam is not None:
-            return self.lkb_reparam(x)
-        assert self.lkb_origin is not None
-        y = self.lkb_origin(x)
-        return y if self.small_conv is None else y + self.small_conv(x)
+    def _run(self, x: Tensor, tail: Tail) -> Tensor:
+        assert tail.residual is None and tail.drop_path is None
+        if self.lkb_origin is None or self.small_conv is None:
+            return run_with_tail(self.lkb_origin or self.lkb_reparam, x, tail)
+        return run_with_tail(self.small_conv, x, Tail(tail.act, residual=self.lkb_origin(x)))
 
     def side_branches(self) -> list[nn.Module]:
         return [self.small_conv.conv] if self.small_conv else []
@@ -79,7 +79,9 @@ class LargeKernelBlock(Mergeable):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.drop_path(self.pw2(self.act(self.large_kernel(self.pw1(self.prelkb_bn(x))))))
+        y = self.pw1(run_with_tail(self.prelkb_bn, x, NO_TAIL))
+        y = run_with_tail(self.large_kernel, y, Tail(self.act))
+        return run_with_tail(self.pw2, y, Tail(residual=x, drop_path=self.drop_path))
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}pw1.conv.bias" in keys and f"{prefix}prelkb_bn.weight" not in keys
@@ -101,7 +103,8 @@ class FeedForwardBlock(Mergeable):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.drop_path(self.pw2(self.act(self.pw1(self.preffn_bn(x)))))
+        y = run_with_tail(self.pw1, run_with_tail(self.preffn_bn, x, NO_TAIL), Tail(self.act))
+        return run_with_tail(self.pw2, y, Tail(residual=x, drop_path=self.drop_path))
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}pw1.conv.bias" in keys and f"{prefix}preffn_bn.weight" not in keys
@@ -212,7 +215,7 @@ class RepLKNet(StagedClassifier):
         self.transitions, self.stages = self.transitions[: count - 1], self.stages[:count]
 
     def _norm_features(self, x: Tensor) -> Tensor:
-        return self.norm(x)
+        return run_with_tail(self.norm, x, NO_TAIL)
 
 
 def _record(size: int, drive_id: str | None = None, **fields: Any) -> dict[str, Any]:

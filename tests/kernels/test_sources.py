@@ -11,6 +11,7 @@ from widekernel import ops
 from widekernel.ops.runtime import nvrtc
 
 from .dcnv4_trials import DCNV4
+from .norm_trials import NORM
 from .sepconv_trials import SEPCONV
 from .table_trials import TABLE
 from .tuned_trials import TUNED
@@ -24,7 +25,7 @@ def variants():
     """By source, the first variant of each element type, layout and rank."""
     found = {}
     for variant in (
-        variant for trial in TUNED + TABLE + SEPCONV + DCNV4 for variant in sorted(trial.variants(), key=str)
+        variant for trial in TUNED + TABLE + SEPCONV + DCNV4 + NORM for variant in sorted(trial.variants(), key=str)
     ):
         settings = dict(variant.settings)
         kind = tuple(settings.get(name) for name in ("ELEMENT", "CHANNELS_LAST", "VOLUME"))
@@ -34,7 +35,7 @@ def variants():
 
 def test_every_kernel_runs_in_the_emulator_and_on_a_gpu():
     """These trials run on both."""
-    assert {variant.source for trial in TUNED + SEPCONV + DCNV4 for variant in trial.variants()} == set(
+    assert {variant.source for trial in TUNED + SEPCONV + DCNV4 + NORM for variant in trial.variants()} == set(
         OPS.rglob("*.cu")
     )
 

@@ -60,6 +60,9 @@ inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
+inline float sqrtf(float value) { return __builtin_sqrtf(value); }
+inline float __expf(float value) { return __builtin_expf(value); }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }

@@ -1,0 +1,153 @@
+"""RepLKNet's fused layers against its plain ones. Without a GPU, the kernels run in the emulator."""
+
+import copy
+
+import pytest
+import torch
+from accuracy import relative_error
+from emulator import CARDS, EmulatedGpu
+from timm.layers import freeze_batch_norm_2d
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+from widekernel import models, ops
+from widekernel.models import fusion
+from widekernel.ops.norm import cuda, eager
+
+NORMS = 13  # in the network below
+
+
+@pytest.fixture
+def fused_calls(device, monkeypatch):
+    calls, forward = [], cuda.forward
+    monkeypatch.setattr(cuda, "forward", lambda *arguments: calls.append(arguments[2]) or forward(*arguments))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if device == "cpu":
+        monkeypatch.setattr(eager, "gpu_of", lambda input: EmulatedGpu(CARDS[90]))
+    return calls
+
+
+@pytest.fixture
+def network(device, randomised):
+    torch.manual_seed(0)
+    model = randomised(models.create_model("replknet_nano", widths=(8,), depths=(1,), kernel_sizes=(7,)))
+    for block in model.stages[0].blocks:
+        block.drop_path.drop_prob = 0.4
+    return model.to(device).train()
+
+
+def step(model, device, backend="auto", penalty=False, layout=torch.channels_last):
+    """The logits, the buffers and the gradients."""
+    torch.manual_seed(1)
+    images = torch.randn(6, 3, 20, 20).to(device, memory_format=layout).requires_grad_()
+    with ops.use_backend(backend):
+        logits = model(images)
+        loss = logits.float().square().mean()
+        if penalty:
+            loss = torch.autograd.grad(loss, images, create_graph=True)[0].square().sum()
+        loss.backward()
+    gradients = [each.grad for each in (images, *model.parameters()) if each.grad is not None]
+    return [logits, *(torch.cat([each.flatten() for each in group]) for group in (model.buffers(), gradients))]
+
+
+def assert_as_plain_pytorch(model, device, **options):
+    plain = copy.deepcopy(model)
+    for got, want in zip(step(model, device, **options), step(plain, device, "torch", **options), strict=True):
+        assert relative_error(got, want) < 1e-4
+
+
+@pytest.mark.parametrize("penalty", [False, True], ids=["first derivatives", "second derivatives"])
+def test_every_norm_is_fused_and_the_step_is_the_same(network, device, fused_calls, penalty):
+    assert_as_plain_pytorch(network, device, penalty=penalty)
+    assert len(fused_calls) == NORMS
+    kinds = {(problem.activation, problem.has_residual) for problem in fused_calls}
+    assert kinds == {("none", False), ("none", True), ("relu", False), ("relu", True), ("gelu", False)}
+
+
+def test_recomputation_and_offloading_of_activations(network, device, fused_calls):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda tensor: tensor):
+        assert_as_plain_pytorch(network, device)
+    network.zero_grad()
+    network.set_grad_checkpointing()
+    assert_as_plain_pytorch(network, device)
+    assert len(fused_calls) > 2 * NORMS
+
+
+def test_a_hook_on_any_layer_sees_that_layers_own_output(network, device, fused_calls):
+    def seen(name, backend):
+        model, outputs = copy.deepcopy(network), []
+        model.get_submodule(name).register_forward_hook(lambda _, inputs, output: outputs.append(output.clone()))
+        with torch.no_grad(), ops.use_backend(backend):
+            torch.manual_seed(1)
+            model(torch.randn(2, 3, 12, 12).to(device, memory_format=torch.channels_last))
+        return outputs
+
+    for name, _ in network.stages[0].blocks.named_modules(prefix="stages.0.blocks"):
+        (got,), (want,) = seen(name, "auto"), seen(name, "torch")
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4, msg=name)
+
+
+def each_norm(**attributes):
+    def change(model):
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                for name, value in attributes.items():
+                    setattr(layer, name, value)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.Module.eval,
+        freeze_batch_norm_2d,
+        nn.SyncBatchNorm.convert_sync_batchnorm,
+        each_norm(momentum=None),
+        each_norm(track_running_stats=False),
+        each_norm(weight=None, bias=None),
+    ],
+    ids=["eval", "frozen", "synchronised", "cumulative", "untracked", "not affine"],
+)
+def test_other_norms_run_as_they_are(network, device, fused_calls, change):
+    change(network)
+    assert_as_plain_pytorch(network, device)
+    assert not fused_calls
+
+
+def test_another_activation_runs_as_it_is(network, device, fused_calls):
+    network.stages[0].blocks[0].act, network.stages[0].blocks[1].act = nn.SiLU(), nn.GELU("tanh")
+    assert_as_plain_pytorch(network, device)
+    assert len(fused_calls) == NORMS - 2
+
+
+def test_contiguous_input_other_backends_and_watched_calls_are_not_fused(network, device, fused_calls):
+    step(network, device, layout=torch.contiguous_format)
+    step(network, device, "cudnn")
+    with FlopCounterMode(display=False):
+        step(network, device)
+    assert not fused_calls
+
+
+def test_a_pointwise_layer_as_a_matrix_product(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(fusion, "_suits_matrix_product", lambda x: True)
+    conv = nn.Conv2d(8, 24, 1).to(device)
+    x = torch.randn(2, 8, 5, 7).to(device, memory_format=torch.channels_last)
+    with torch.autocast(device, torch.bfloat16):
+        got = fusion.convolve(conv, x)
+    assert "Permute" in got.grad_fn.name() and got.is_contiguous(memory_format=torch.channels_last)
+    assert relative_error(got, conv(x)) < 8e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_under_autocast_fusing_loses_no_accuracy(network, device, fused_calls, dtype):
+    for block in network.stages[0].blocks:
+        block.drop_path.drop_prob = 0  # its mask may depend on the dtype
+    exact = step(copy.deepcopy(network), device, "torch")
+    with torch.autocast(device, dtype):
+        fused, plain = (step(copy.deepcopy(network), device, backend) for backend in ("auto", "torch"))
+    assert len(fused_calls) == NORMS
+    for got, baseline, want in zip(fused, plain, exact, strict=True):
+        assert relative_error(got, want) < 3 * relative_error(baseline, want)
