@@ -8,14 +8,14 @@ import torch
 from depthwise_cases import DTYPES, Case
 from emulator import CARDS
 from emulator.gpu import limit_exceeded
-from widekernel.cli.benchmarks.rows import GROUPS
+from widekernel.cli.benchmarks.rows import GROUPS, Row
 from widekernel.ops.depthwise import cuda
 from widekernel.ops.runtime import gpu as runtime
 from widekernel.ops.runtime.plan import divisor
 
 from .dry_run import PASSES, launches
 
-ROWS = [row for group, rows in GROUPS.items() if group != "CPU" for row in rows]
+ROWS = [row for group, rows in GROUPS.items() if group != "CPU" for row in rows if isinstance(row, Row)]
 ROW_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 EXTREMES = [
