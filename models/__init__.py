@@ -7,6 +7,7 @@ from .flash_internimage import FlashInternImage
 from .folding import merge_for_inference
 from .frame_interpolator import FrameInterpolator
 from .growth import grow_kernels
+from .inference import FastInference
 from .replknet import RepLKNet
 from .replknet3d import RepLKNet3d
 from .sepconv import SepConv
@@ -22,6 +23,7 @@ __all__ = [
     "X3D",
     "Checkpoint",
     "Description",
+    "FastInference",
     "FlashInternImage",
     "FrameInterpolator",
     "RepLKNet",
