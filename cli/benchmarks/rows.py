@@ -153,6 +153,10 @@ GROUPS: dict[str, list[AnyRow]] = {
         _cpu_row("CPU2", (8, 256, 28, 28), 29),
         _cpu_row("CPU3", (8, 512, 14, 14), 27),
     ],
+    "kernel-sizes": [  # A2 under other kernels, which benchmarks/plot.py draws
+        Row(f"K{size}", (64, 128, 56, 56), (size, size), (1, 1), ("bf16",), ("contiguous",))
+        for size in (3, 5, 7, 9, 13, 21, 31, 41, 51)
+    ],
     "sweep": [  # looks for shapes on which we lose to PyTorch
         _sweep_row(*settings)
         for settings in itertools.product((1, 2, 32), ((7, 7), (56, 56), (90, 180)), (3, 7, 13, 31), (1, 2))
