@@ -50,7 +50,7 @@ class FastInference:
             if type(layer) is nn.Linear or is_plain_convolution(layer):
                 layer.to(self._dtype)
                 if layer.get_parameter("weight").dim() == example.dim():
-                    layer.to(memory_format=self._layout)  # type: ignore[call-overload]
+                    layer.to(memory_format=self._layout)
 
         self._backend = backends.requested(None)
         self._fast: Callable[[Tensor], Tensor] = torch.compile(self._run, dynamic=False) if compile else self._run

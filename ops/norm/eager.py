@@ -29,7 +29,7 @@ def can_run(norm: Any, input: Tensor, residual: Tensor | None = None) -> bool:
         return False
     if norm.momentum is None or not norm.track_running_stats or not norm.eps > 0:
         return False
-    vectors = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+    vectors: tuple[Any, ...] = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
     return (
         all(_is_like(vector, (channels,), torch.float32, input.device) and vector.is_contiguous() for vector in vectors)
         and _is_like(norm.num_batches_tracked, (), torch.int64, input.device)
