@@ -25,7 +25,10 @@ Draws = np.ndarray  # one row for each sample of a batch: its index and its seed
 
 
 class Samples(Protocol):
-    """A data set. `__getitem__` may draw from the global generators of Python, NumPy and PyTorch."""
+    """A data set. `__getitem__` may draw from the global generators of Python, NumPy and PyTorch.
+
+    One that repeats after a few samples may give their number as `period`. Training then preloads those.
+    """
 
     def __len__(self) -> int: ...
 
@@ -124,7 +127,8 @@ class Loaders(LightningDataModule):
         self.validation_set = validation
         self.config = config
         self.seed = seed
-        self.preload = preload
+        self.period: int | None = getattr(train, "period", None)
+        self.preload = preload or self.period is not None
         self.epoch, self.batch = 0, 0  # of the next training batch
         self.drawn_samples = 0  # by this rank, since it started
         self.unreadable: set[str] = set()
@@ -200,13 +204,14 @@ class Loaders(LightningDataModule):
 
     def _pick(self, plan: list[Draws], device: torch.device) -> Iterator[Batch]:
         assert self.train_set is not None
+        count = self.period or len(self.train_set)
         if self._preloaded is None:
-            everything = self._read(ordered_draws(len(self.train_set), self.config.batch_size), training=True)
+            everything = self._read(ordered_draws(count, self.config.batch_size), training=True)
             # Copies, since each tensor from a worker holds a file descriptor.
             batches = [tree_map(lambda part: part.to(device, copy=True), batch) for batch in everything]
             self._preloaded = tree_map(lambda *parts: torch.cat(parts), *batches)
             self._loaders.pop(True)
-        indices = torch.from_numpy(np.concatenate(plan)[:, 0]).to(device)
+        indices = torch.from_numpy(np.concatenate(plan)[:, 0] % count).to(device)
         for chosen in indices.split([len(draws) for draws in plan]):
             yield tree_map(lambda part, chosen=chosen: part[chosen], self._preloaded)
 
@@ -215,7 +220,8 @@ def _check_preload_size(samples: Samples) -> None:
     first = _BatchReader(samples, replace_unreadable=True)[ordered_draws(1, 1)[0]]
     if isinstance(first, Exception):
         raise first
-    size = len(samples) * sum(part.nbytes for part in tree_leaves(first[0]))
+    count = getattr(samples, "period", None) or len(samples)
+    size = count * sum(part.nbytes for part in tree_leaves(first[0]))
     if size > PRELOAD_LIMIT:
         raise ValueError(
             f"augmentation.preload=true would keep {size / 2**30:.1f} GiB on the device, "

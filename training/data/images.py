@@ -14,9 +14,14 @@ from .labelled import LabelledImages, Splits
 from .preprocessing import Preprocess
 from .shards import read_shards
 from .splitting import Purpose, existing_root
+from .synthetic import synthetic_splits
 
 # Checkpoints record these names, so they never change.
-_READY_MADE = {"fashion_sample": fashion_mnist.read_sample, "fashion_mnist": fashion_mnist.read_whole_set}
+_READY_MADE = {
+    "fashion_sample": fashion_mnist.read_sample,
+    "fashion_mnist": fashion_mnist.read_whole_set,
+    "synthetic": synthetic_splits,
+}
 _LAYOUTS = {"folder": read_class_folders, "imagenet": read_imagenet, "webdataset": read_shards}
 SOURCES = (*_READY_MADE, *_LAYOUTS, "csv")
 
@@ -40,6 +45,7 @@ class PreprocessedImages(Dataset[tuple[Tensor, int]]):
     def __init__(self, images: LabelledImages, preprocess: Preprocess) -> None:
         self.images = images
         self.preprocess = preprocess
+        self.period: int | None = getattr(images, "period", None)
 
     def __len__(self) -> int:
         return len(self.images)
