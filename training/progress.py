@@ -22,6 +22,18 @@ class Progress(Callback):
         self.stepped = False  # whether the latest batch ended with an update, as against accumulating
         self._step = 0
         self._unread: list[tuple[int, Tensor]] = []
+        self._marks: list[tuple[int, float]] = []  # samples and seconds so far, whenever the device had caught up
+
+    @property
+    def steady_rate(self) -> float | None:
+        """Samples a second on this rank over the second half of its steps, if the loss was read twice or more.
+
+        Skipping just the first steps would not do: while they compile, the workers queue batches that then come free.
+        """
+        if len(self._marks) < 2:
+            return None
+        (samples_before, start), (samples, end) = self._marks[len(self._marks) // 2 - 1], self._marks[-1]
+        return (samples - samples_before) / (end - start)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
@@ -39,11 +51,14 @@ class Progress(Callback):
         self.stepped, self._step = trainer.global_step > self._step, trainer.global_step
         self._stop_at_step_limit(trainer)
         on_schedule = self.stepped and self._step % self.config.log_every_n_steps == 0
-        if on_schedule or trainer.is_last_batch or trainer.should_stop:
+        if reads := on_schedule or trainer.is_last_batch or trainer.should_stop:
             self.read_losses(trainer)
         now = time.perf_counter()
         self.training_seconds += now - self._clock
         self._clock = now
+        if reads:
+            assert isinstance(pl_module, Task)
+            self._marks.append((pl_module.loaders.drawn_samples, self.training_seconds))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Task)
