@@ -2,10 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,13 +54,16 @@ def requested(backend: str | None) -> str:
     return _choice.name
 
 
-def decide_without_cudnn(backend: str, find_obstacle: Callable[[], str | None]) -> Decision:
-    """What runs an operator that cuDNN lacks. No timing decides, so all passes of a call agree."""
+def decide_without_cudnn(
+    backend: str, kernels: Mapping[str, ModuleType], sizes: Any, dtype: torch.dtype, device: torch.device
+) -> Decision:
+    """Whether an operator's `kernels`, by device type, run. No timing decides, so all passes of a call agree."""
     if backend == "torch":
         return Decision("torch", "it was asked for")
     if backend == "cudnn":
         return Decision("torch", "cuDNN has no such operator", forced=True)
-    obstacle = find_obstacle()
+    module = kernels.get(device.type)
+    obstacle = module.obstacle(sizes, dtype, device) if module else f"there are no kernels for {device.type} devices"
     if obstacle and backend == "custom":
         raise KernelError(f"backend 'custom' cannot run: {obstacle}")
     return Decision("torch", obstacle, forced=True) if obstacle else Decision("custom", "our kernels can run")

@@ -7,16 +7,13 @@ import torch
 from torch import Tensor
 
 from ..runtime import cpp, threads
-from ..runtime.errors import KernelError
 from .geometry import Geometry
 
 SOURCE = Path(__file__).parent / "kernels" / "cpu_dcnv4.cpp"
 
 
 def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why the kernels cannot run. The first call for a dtype builds them."""
-    library = cpp.library_or_obstacle(SOURCE, dtype)
-    return library if isinstance(library, str) else None
+    return cpp.obstacle(SOURCE, dtype)
 
 
 def forward(geometry: Geometry, value: Tensor, offset_mask: Tensor, output: Tensor) -> None:
@@ -51,9 +48,7 @@ def _run(
     grad_value: Tensor | None = None,
     grad_offset_mask: Tensor | None = None,
 ) -> None:
-    library = cpp.library_or_obstacle(SOURCE, value.dtype)
-    if isinstance(library, str):
-        raise KernelError(library)
+    library = cpp.library_for(SOURCE, value.dtype)
     tensors = (value, offset_mask, output, grad_value, grad_offset_mask)
     addresses = struct.pack("5P", *(0 if tensor is None else tensor.data_ptr() for tensor in tensors))
     if not getattr(library, name)(threads.describe(), _describe(geometry), addresses):

@@ -6,19 +6,18 @@ import torch
 from torch import Tensor
 
 from ..runtime import gpu as runtime
-from ..runtime.plan import Gpu
+from ..runtime.plan import MOST_INDICES, Gpu
 from . import plans, tilings, tuned
 from .geometry import Geometry
 from .plans import Task, Tiling
 
-_MOST_PIXELS = 2**31 - 2**20  # kernels count them in 32 bits, and overshoot by up to a block
 _LONGEST = 2**28  # a row's bytes, and sums of a few coordinates, stay within 32 bits
 
 
 def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the kernels cannot run."""
-    if geometry.batch * max(prod(geometry.size), prod(geometry.out_size)) > _MOST_PIXELS:
-        return f"value and the output may have at most {_MOST_PIXELS:,} pixels each"
+    if geometry.batch * max(prod(geometry.size), prod(geometry.out_size)) > MOST_INDICES:
+        return f"value and the output may have at most {MOST_INDICES:,} pixels each"
     padded = (size + 2 * padding for size, padding in zip(geometry.size, geometry.padding, strict=True))
     if max(*padded, geometry.channels, geometry.columns) > _LONGEST:
         return f"an axis of value, with its padding, or of offset_mask may have at most {_LONGEST:,} elements"

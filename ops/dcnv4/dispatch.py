@@ -1,7 +1,5 @@
 """Settles which backend runs a DCNv4 call, and runs its passes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,17 +8,11 @@ from ..backends import Decision
 from . import cpu, cuda, definition
 from .geometry import Geometry
 
-# By device type. Each has `obstacle`, and `forward` and `backward` as the definition has.
-_KERNELS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
-
-
-def _obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
-    kernels = _KERNELS.get(device.type)
-    return kernels.obstacle(geometry, dtype, device) if kernels else f"there are no kernels for {device.type} devices"
+_KERNELS = {"cpu": cpu, "cuda": cuda}
 
 
 def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Decision:
-    return backends.decide_without_cudnn(backend, lambda: _obstacle(geometry, dtype, device))
+    return backends.decide_without_cudnn(backend, _KERNELS, geometry, dtype, device)
 
 
 def _dense(tensor: Tensor) -> Tensor:

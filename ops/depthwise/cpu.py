@@ -15,8 +15,6 @@ from torch import Tensor
 
 from .. import layout
 from ..runtime import cpp, threads
-from ..runtime.errors import KernelError
-from ..runtime.plan import ELEMENTS
 from .geometry import Geometry
 
 SOURCE = Path(__file__).parent / "kernels" / "cpu_depthwise.cpp"
@@ -38,13 +36,7 @@ def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry) -> T
 
 
 def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why the kernels cannot run. The first call for a dtype builds them."""
-    if device.type != "cpu":
-        return f"{device} is not a CPU"
-    if dtype not in ELEMENTS:
-        return f"there is no CPU kernel for {dtype}"
-    library = cpp.library_or_obstacle(SOURCE, dtype)
-    return library if isinstance(library, str) else None
+    return cpp.obstacle(SOURCE, dtype)
 
 
 def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> bool:
@@ -68,9 +60,7 @@ def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> b
 
 
 def _run(name: str, geometry: Geometry, *operands: Tensor | None, result: Tensor) -> Tensor:
-    library = cpp.library_or_obstacle(SOURCE, result.dtype)
-    if isinstance(library, str):
-        raise KernelError(library)
+    library = cpp.library_for(SOURCE, result.dtype)
     pointers = [None if tensor is None else ctypes.c_void_p(tensor.data_ptr()) for tensor in (*operands, result)]
     if not getattr(library, name)(_describe(geometry), threads.describe(), *pointers):
         raise MemoryError(f"no memory left for the buffers of the depthwise {name} of shape {geometry.input_shape}")

@@ -6,23 +6,21 @@ import torch
 from torch import Tensor
 
 from ..runtime import gpu as runtime
-from ..runtime.plan import Gpu, Launch
+from ..runtime.plan import MOST_INDICES, Gpu, Launch
 from .geometry import Geometry, Sizes
 from .plans import choice, helpers
 from .plans.variants import sum_type
 
-_MOST_INDICES = 2**31 - 2**20  # kernels count in 32 bits, and overshoot by up to a block
-
 
 def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the kernels cannot run."""
-    if geometry.batch * max(prod(geometry.size), prod(geometry.out_size)) > _MOST_INDICES:
-        return f"one channel of the whole batch may have at most {_MOST_INDICES:,} elements"
-    if prod(geometry.weight_shape) > _MOST_INDICES:
-        return f"the weight may have at most {_MOST_INDICES:,} elements"
+    if geometry.batch * max(prod(geometry.size), prod(geometry.out_size)) > MOST_INDICES:
+        return f"one channel of the whole batch may have at most {MOST_INDICES:,} elements"
+    if prod(geometry.weight_shape) > MOST_INDICES:
+        return f"the weight may have at most {MOST_INDICES:,} elements"
     axes = zip(geometry.size, geometry.padding, geometry.kernel, geometry.dilation, geometry.stride, strict=True)
-    if any(size + 2 * zeros + taps * gap + step > _MOST_INDICES for size, zeros, taps, gap, step in axes):
-        return f"an axis with its padding, dilated kernel and stride may span at most {_MOST_INDICES:,} elements"
+    if any(size + 2 * zeros + taps * gap + step > MOST_INDICES for size, zeros, taps, gap, step in axes):
+        return f"an axis with its padding, dilated kernel and stride may span at most {MOST_INDICES:,} elements"
     return runtime.obstacle(device)
 
 

@@ -1,8 +1,5 @@
 """Settles which backend runs a depthwise convolution, and runs its passes on tensors of any strides."""
 
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,43 +7,21 @@ from torch import Tensor
 
 from .. import backends, layout
 from ..backends import Decision
-from ..runtime.errors import KernelError
-from . import aten, cudnn
+from . import aten, cpu, cuda, cudnn
 from .geometry import Geometry
 
-
-@cache
-def _kernels(device_type: str) -> ModuleType:
-    # Imported late: a process without a GPU never loads what the CUDA kernels need.
-    return import_module(f".{device_type}", __package__)
-
-
-def _obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
-    if device.type not in ("cpu", "cuda"):
-        return f"there are no kernels for {device.type} devices"
-    try:
-        kernels = _kernels(device.type)
-    except ImportError as error:
-        return f"the {device.type} kernels cannot be imported: {error}"
-    return kernels.obstacle(geometry, dtype, device)
+_KERNELS = {"cpu": cpu, "cuda": cuda}
 
 
 def decide(backend: str, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Decision:
-    """What runs when `backend` is asked for. No timing decides, so forward and backward agree."""
-    if backend == "torch":
-        return Decision("torch", "it was asked for")
     if backend == "cudnn":
         absence = cudnn.absence(device)
         return Decision("torch", absence, forced=True) if absence else Decision("cudnn", "it was asked for")
     geometry = geometry._replace(batch=max(1, geometry.batch))
-    obstacle = _obstacle(geometry, dtype, device)
-    if backend == "custom":
-        if obstacle:
-            raise KernelError(f"backend 'custom' cannot run: {obstacle}")
-        return Decision("custom", "it was asked for")
-    if obstacle:
-        return Decision("torch", obstacle, forced=True)
-    if _kernels(device.type).preferred(geometry, dtype, device):
+    decision = backends.decide_without_cudnn(backend, _KERNELS, geometry, dtype, device)
+    if backend != "auto" or decision.forced:
+        return decision
+    if _KERNELS[device.type].preferred(geometry, dtype, device):
         return Decision("custom", "our kernels can run, and the shape rule prefers them")
     return Decision("torch", "the shape rule prefers PyTorch's kernels")
 
@@ -71,7 +46,7 @@ class _InFloat32:
 
 def _passes(settled: str, asked: str, dtype: torch.dtype, device: torch.device) -> Any:
     if settled == "custom":
-        return _kernels(device.type)
+        return _KERNELS[device.type]
     if settled == "cudnn":
         return cudnn
     return _InFloat32 if asked == "auto" and device.type == "cpu" and dtype.itemsize == 2 else aten

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import layout
-from .functional import depthwise_conv2d, depthwise_conv3d, is_transformed
+from ..modes import is_transformed
+from .functional import depthwise_conv2d, depthwise_conv3d
 
 
 def checked_groups(groups: int | None, in_channels: int, out_channels: int) -> int:

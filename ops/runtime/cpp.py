@@ -44,6 +44,20 @@ def library_or_obstacle(source: Path, dtype: torch.dtype) -> ctypes.CDLL | str:
         return str(error)
 
 
+def obstacle(source: Path, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot run. The first call for a dtype builds them."""
+    library = library_or_obstacle(source, dtype)
+    return library if isinstance(library, str) else None
+
+
+def library_for(source: Path, dtype: torch.dtype) -> ctypes.CDLL:
+    """Raises KernelError if `obstacle` names one."""
+    library = library_or_obstacle(source, dtype)
+    if isinstance(library, str):
+        raise KernelError(library)
+    return library
+
+
 def _build(name: str, files: dict[str, bytes], command: list[str]) -> bytes:
     """Works on copies in a private folder: no other build interferes, and ninja meets no path it cannot spell."""
     ninja = toolchain.find_ninja()

@@ -7,6 +7,7 @@ import torch
 
 # The kernel sources' names for the element types.
 ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+MOST_INDICES = 2**31 - 2**20  # kernels count in 32 bits, and overshoot by up to a block
 
 
 class Card(NamedTuple):

@@ -5,21 +5,19 @@ Tensors share one dtype, are not empty, and may have any strides. Each pass fill
 
 import functools
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..runtime import cpp, threads
-from ..runtime.errors import KernelError
 
 SOURCE = Path(__file__).parent / "kernels" / "cpu_sepconv.cpp"
 
 
-def obstacle(dtype: torch.dtype) -> str | None:
-    """Why the kernels cannot run. The first call for a dtype builds them."""
-    library = cpp.library_or_obstacle(SOURCE, dtype)
-    return library if isinstance(library, str) else None
+def obstacle(input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
+    return cpp.obstacle(SOURCE, dtype)
 
 
 def _describe(tensor: Tensor) -> bytes:
@@ -29,9 +27,7 @@ def _describe(tensor: Tensor) -> bytes:
 
 def _run(name: str, *tensors: Tensor) -> None:
     result = tensors[-1]
-    library = cpp.library_or_obstacle(SOURCE, result.dtype)
-    if isinstance(library, str):
-        raise KernelError(library)
+    library = cpp.library_for(SOURCE, result.dtype)
     if not getattr(library, name)(threads.describe(), *map(_describe, tensors)):
         raise MemoryError(f"no memory left for the buffers of the sepconv {name} of shape {tuple(result.shape)}")
 

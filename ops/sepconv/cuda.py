@@ -11,20 +11,18 @@ import torch
 from torch import Tensor
 
 from ..runtime import gpu as runtime
-from ..runtime.plan import Gpu, ceil_div
+from ..runtime.plan import MOST_INDICES, Gpu, ceil_div
 from . import plans
 from .arguments import ROLES
 
-_MOST_INDICES = 2**31 - 2**20  # kernels count in 32 bits, and overshoot by up to a block
 
-
-def obstacle(input_shape: Sequence[int], device: torch.device) -> str | None:
+def obstacle(input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the kernels cannot run."""
     batch, channels, height, width = input_shape
-    if max(input_shape) > _MOST_INDICES:
-        return f"an axis of input may have at most {_MOST_INDICES:,} elements"
-    if batch * channels * height * ceil_div(width, 32) > _MOST_INDICES:
-        return f"input may have at most {_MOST_INDICES:,} rows, counting one for every 32 columns"
+    if max(input_shape) > MOST_INDICES:
+        return f"an axis of input may have at most {MOST_INDICES:,} elements"
+    if batch * channels * height * ceil_div(width, 32) > MOST_INDICES:
+        return f"input may have at most {MOST_INDICES:,} rows, counting one for every 32 columns"
     return runtime.obstacle(device)
 
 

@@ -9,15 +9,11 @@ from .. import backends
 from ..backends import Decision
 from . import cpu, cuda, definition
 
-
-def _obstacle(input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
-    if device.type == "cuda":
-        return cuda.obstacle(input_shape, device)
-    return cpu.obstacle(dtype) if device.type == "cpu" else f"there are no kernels for {device.type} devices"
+_KERNELS = {"cpu": cpu, "cuda": cuda}
 
 
 def decide(backend: str, input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Decision:
-    return backends.decide_without_cudnn(backend, lambda: _obstacle(input_shape, dtype, device))
+    return backends.decide_without_cudnn(backend, _KERNELS, input_shape, dtype, device)
 
 
 def run(name: str, operands: Sequence[Tensor], result: Tensor, backend: str) -> Tensor:
@@ -28,7 +24,7 @@ def run(name: str, operands: Sequence[Tensor], result: Tensor, backend: str) -> 
         backends.notify_once(f"sepconv runs on backend 'torch': {decision.reason}")
     if any(operand.numel() == 0 for operand in operands):
         return result.zero_()
-    kernels = cuda if result.is_cuda else cpu
-    getattr(kernels if decision.backend == "custom" else definition, name)(*operands, result)
+    passes = _KERNELS[result.device.type] if decision.backend == "custom" else definition
+    getattr(passes, name)(*operands, result)
     backends.note_run(decision.backend)
     return result

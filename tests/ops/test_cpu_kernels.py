@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import assert_close_to_exact
-from widekernel.ops.depthwise import cpu
+from widekernel.ops.depthwise import cpu, dispatch
 from widekernel.ops.depthwise.geometry import Geometry
 from widekernel.ops.runtime import cpp, threads
 from widekernel.ops.runtime.errors import KernelError
-from widekernel.ops.runtime.plan import Variant
+from widekernel.ops.runtime.plan import ELEMENTS, Variant
 
 both_layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
 
@@ -139,7 +139,7 @@ def test_cases(case, channels_last):
     check(make_geometry(**CASES[case], channels_last=channels_last))
 
 
-@pytest.mark.parametrize("dtype", cpu.ELEMENTS, ids=str)
+@pytest.mark.parametrize("dtype", ELEMENTS, ids=str)
 def test_random_geometries(dtype):
     rng = random.Random(str(dtype))
     for _ in range(400 if dtype == torch.float32 else 60):
@@ -235,11 +235,11 @@ def test_threads_are_right_and_repeat_bit_for_bit(shape, openmp, set_threads, mo
         assert all(torch.equal(first, repeat) for repeat in repeats)
 
 
-def test_obstacles_name_their_cause():
-    geometry = make_geometry((1, 8, 8, 8), 3)
-    assert cpu.obstacle(geometry, torch.float32, torch.device("cpu")) is None
-    assert "int32" in cpu.obstacle(geometry, torch.int32, torch.device("cpu"))
-    assert "meta" in cpu.obstacle(geometry, torch.float32, torch.device("meta"))
+def test_other_devices_have_only_the_definition():
+    call = (make_geometry((1, 8, 8, 8), 3), torch.float16, torch.device("mps"))
+    assert dispatch.decide("auto", *call).backend == "torch"
+    with pytest.raises(KernelError, match="no kernels for mps"):
+        dispatch.decide("custom", *call)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is about oneDNN")
