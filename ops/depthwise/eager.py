@@ -4,18 +4,16 @@ A training step makes hundreds of depthwise calls and is close to being bound by
 the dispatcher, a call looks up all that its shapes imply and goes around the registered operators.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import backends, layout, modes
-from ..checks import check_alike
 from . import arguments, definition, operator
 from .dispatch import Convolution
 from .geometry import Sizes
-
-_MOST_SIGNATURES = 4096
 
 
 class _Call(NamedTuple):
@@ -24,22 +22,22 @@ class _Call(NamedTuple):
     backend: str  # as it was asked for
 
 
-_calls: dict[tuple, _Call] = {}
-
-
-def _check(
-    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, backend: str
+@lru_cache(maxsize=4096, typed=True)
+def _checked_call(
+    shapes: operator.Shapes,
+    input_strides: Sizes,
+    dtype: torch.dtype,
+    device: torch.device,
+    backend: str,
+    cudnn_enabled: bool,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
 ) -> _Call:
-    arguments.check_types(input, weight, bias)
-    check_alike("input", input, "weight", weight)
-    check_alike("input", input, "bias", bias)
-    channels_last = layout.is_channels_last(input.shape, input.stride())
-    bias_shape = None if bias is None else bias.shape
-    geometry = arguments.checked_geometry(
-        input.shape, weight.shape, bias_shape, stride, padding, dilation, channels_last
-    )
+    channels_last = layout.is_channels_last(shapes[0], input_strides)
+    geometry = arguments.checked_geometry(*shapes, stride, padding, dilation, channels_last)
     options = arguments.check_options(len(geometry.size), stride, padding, dilation)
-    return _Call(Convolution(geometry, input.dtype, input.device, backend), options, backend)
+    return _Call(Convolution(geometry, dtype, device, backend), options, backend)
 
 
 class DepthwiseConvolution(torch.autograd.Function):
@@ -84,21 +82,16 @@ def depthwise_conv(
     device_type = "cuda" if input.is_cuda else input.device.type
     if torch.is_autocast_enabled(device_type):
         input, weight, bias = modes.autocast(device_type, input, weight, bias)
-    signature = (
-        (input.shape, input.stride(), input.dtype, input.device),
-        (weight.shape, weight.dtype, weight.device),
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-        (stride, padding, dilation, backend, torch._C._get_cudnn_enabled()),
-    )
+    shapes = operator.forward_shapes(input, weight, bias)
     try:
-        call = _calls.get(signature)
+        hash((stride, padding, dilation))
     except TypeError:  # a list cannot be a key
-        stride, padding_or_none, dilation = arguments.check_options(input.dim() - 2, stride, padding, dilation)
-        return depthwise_conv(input, weight, bias, stride, padding_or_none or "same", dilation, backend)
-    if call is None:
-        if len(_calls) >= _MOST_SIGNATURES:
-            _calls.clear()
-        call = _calls[signature] = _check(input, weight, bias, stride, padding, dilation, backend)
+        stride, padding, dilation = arguments.check_options(input.dim() - 2, stride, padding, dilation)
+        padding = padding or "same"
+    cudnn_enabled = torch._C._get_cudnn_enabled()
+    call = _checked_call(
+        shapes, input.stride(), input.dtype, input.device, backend, cudnn_enabled, stride, padding, dilation
+    )
     convolution = call.convolution
     if convolution.is_plain_pytorch:
         backends.note_run("torch")

@@ -63,7 +63,7 @@ def _convolution(shapes: Shapes, like: Tensor, options: tuple) -> Convolution:
     return _cached_convolution(shapes, hashable, like.dtype, like.device, backend, torch._C._get_cudnn_enabled())
 
 
-def _forward_shapes(input: Tensor, weight: Tensor, bias: Tensor | None) -> Shapes:
+def forward_shapes(input: Tensor, weight: Tensor, bias: Tensor | None) -> Shapes:
     check_alike("input", input, "weight", weight)
     check_alike("input", input, "bias", bias)
     return input.shape, weight.shape, None if bias is None else bias.shape
@@ -86,7 +86,7 @@ def _check_grad_output(grad_output: Tensor, geometry: Geometry) -> None:
 
 def _run_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     backends.hold_for_recomputation()  # for compiled code inside an eager checkpoint
-    return _convolution(_forward_shapes(input, weight, bias), input, options).forward(input, weight, bias)
+    return _convolution(forward_shapes(input, weight, bias), input, options).forward(input, weight, bias)
 
 
 def _run_input_gradient(grad_output: Tensor, weight: Tensor, input_shape: Sequence[int], *options: Any) -> Tensor:
@@ -102,7 +102,7 @@ def _run_weight_gradient(input: Tensor, grad_output: Tensor, kernel: Sequence[in
 
 
 def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    geometry = _geometry(_forward_shapes(input, weight, bias), *options[:-1])
+    geometry = _geometry(forward_shapes(input, weight, bias), *options[:-1])
     return layout.empty(input, geometry.output_shape, geometry.channels_last)
 
 

@@ -33,6 +33,7 @@ WRONG = [
     ("stride", lambda _: 0, ValueError),
     ("stride", lambda _: (1, 1, 1), ValueError),
     ("stride", lambda _: 1.5, TypeError),
+    ("stride", lambda _: 1.0, TypeError),  # equal to the stride of the call before it
     ("stride", lambda _: {1}, TypeError),
     ("padding", lambda _: (1, -1), ValueError),
     ("padding", lambda _: "full", ValueError),
