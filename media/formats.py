@@ -27,6 +27,7 @@ class Codec:
     default_crf: int = 0
     options: dict[str, str] = field(default_factory=dict)
     odd_sizes: bool = True  # with subsampled chroma
+    fewest_pixels: int = 1
 
 
 _AUDIO = ("aac", "mp3", "ac3", "eac3", "alac")
@@ -49,7 +50,8 @@ CONTAINERS = {
 CODECS = {
     "h264": Codec("libx264", range(52), 18, odd_sizes=False),
     "hevc": Codec("libx265", range(52), 20, {"x265-params": "log-level=error"}, odd_sizes=False),
-    "av1": Codec("libsvtav1", range(1, 64), 26),
+    # On smaller frames this encoder claims to be out of memory, or corrupts the heap.
+    "av1": Codec("libsvtav1", range(1, 64), 26, fewest_pixels=128),
     "vp9": Codec("libvpx-vp9", range(64), 24, {"row-mt": "1", "cpu-used": "4"}),
     "prores": Codec("prores_ks"),
     "ffv1": Codec("ffv1"),

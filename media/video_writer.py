@@ -53,6 +53,11 @@ class VideoWriter:
         self._source = None if source is None else Path(source)
         self._container = choose_container(self.path)
         self._codec = choose_codec(self.path, codec, picture.colour.depth)
+        if picture.width * picture.height < (fewest := CODECS[self._codec].fewest_pixels):
+            raise ValueError(
+                f"codec {self._codec} needs frames of {fewest} pixels or more, and those for {self.path} are "
+                f"{picture.width}x{picture.height}; choose another"
+            )
         self.colour, self._pixel_format = choose_colour(self._codec, picture, self.notices)
         self._options = encoder_options(self._codec, crf, self.colour, self.notices)
         self._clock = _clock(timing)

@@ -126,6 +126,14 @@ def test_every_codec_keeps_picture_rotation_and_aspect(tmp_path, suffix, codec):
     assert kept != any("pixel aspect" in notice for notice in summary.notices)
 
 
+@pytest.mark.parametrize("side", [2, 8])
+def test_av1_refuses_frames_too_small_for_its_encoder(tmp_path, side):
+    source = make_video(tmp_path / "in.mkv", [flat((90, 90, 90), width=side, height=side)], codec="ffv1")
+    with pytest.raises(ValueError, match=f"av1 needs frames of 128 pixels or more, .* {side}x{side}"):
+        interpolate_video(source, tmp_path / "out.mp4", blend, codec="av1")
+    assert list(tmp_path.iterdir()) == [source]
+
+
 def test_crf_trades_size_for_quality(tmp_path):
     source = make_video(tmp_path / "in.mp4", pan(6))
     errors, sizes = [], []
