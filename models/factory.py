@@ -14,7 +14,7 @@ from ..ops import accelerate
 from . import slak
 from .checkpoint import Checkpoint, read_checkpoint
 from .growth import check_kernel_size, grow_kernels
-from .interpolators import INTERPOLATORS, create_interpolator
+from .interpolators import INTERPOLATORS, create_interpolator, is_interpolator
 from .loading import load_weights
 from .records import find_record, layer_names
 
@@ -40,7 +40,7 @@ def create_model(
     _check_name(name)
     if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
         checkpoint = read_checkpoint(checkpoint)
-    if get_arch_name(name) in INTERPOLATORS:
+    if is_interpolator(name):
         return create_interpolator(name, pretrained, checkpoint, **kwargs)
     kwargs = {key: value for key, value in kwargs.items() if value is not None}
     if checkpoint is not None:
@@ -116,7 +116,7 @@ def _report_adaptation(name: str, kwargs: dict[str, Any]) -> None:
 def _check_name(name: str) -> None:
     if ":" in name:  # hf-hub: or local-dir:, which timm resolves
         return
-    if not timm.is_model(name) and get_arch_name(name) not in INTERPOLATORS:
+    if not timm.is_model(name) and not is_interpolator(name):
         close = difflib.get_close_matches(get_arch_name(name), [*timm.list_models(), *INTERPOLATORS])
         raise ValueError(f"unknown model {name!r}" + (f"; did you mean {', '.join(close)}?" if close else ""))
 

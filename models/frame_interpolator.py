@@ -16,15 +16,13 @@ from .checkpoint import read_checkpoint
 from .devices import usable_device
 from .factory import create_model
 from .frames import check_frames
-from .interpolators import INTERPOLATORS
+from .interpolators import INTERPOLATORS, is_interpolator
 from .replay import Replay
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "sepconv_lite"
 HALVINGS = 4  # by a model that makes only midpoints
-# Measured peaks of a forward pass in fp32, rounded up.
-_BYTES_PER_PIXEL = {"sepconv": 1200, "sepconv_plus": 1200, "sepconv_lite": 1000}
 _MEMORY_SHARE = 0.7  # of what is free
 _BRIGHTEST = 4  # video's wildest colours reach 2.2
 _MAX_PIXELS = 4096 * 4096  # at once: some of PyTorch's CUDA kernels count a feature map's elements in 32 bits
@@ -71,7 +69,8 @@ class FrameInterpolator:
         self._any_time = getattr(network, "any_time", False)
         # Only our network is made for fp16 and for graphs. The authors' were published in fp32.
         self.replay = Replay(self.model.half()) if self._any_time and self.device.type == "cuda" else None
-        affordable = memory.free_bytes(self.device) * _MEMORY_SHARE / _BYTES_PER_PIXEL[get_arch_name(self.name)]
+        bytes_per_pixel = INTERPOLATORS[get_arch_name(self.name)].bytes_per_pixel
+        affordable = memory.free_bytes(self.device) * _MEMORY_SHARE / bytes_per_pixel
         self._pixels = min(int(affordable), _MAX_PIXELS)  # that the model may see at once
 
     def __call__(self, first: Tensor, second: Tensor, time: float = 0.5) -> Tensor:
@@ -169,7 +168,7 @@ def _trained(name: str | None, file: str | os.PathLike[str] | None) -> tuple[str
     checkpoint = None if file is None else read_checkpoint(file)
     described = checkpoint.description.model_name if checkpoint and checkpoint.description else None
     chosen = name or described or DEFAULT_MODEL
-    if get_arch_name(chosen) not in INTERPOLATORS:
+    if not is_interpolator(chosen):
         subject = f"model {chosen!r}" if name else f"checkpoint {file} holds {chosen}, which"
         raise ValueError(f"{subject} is no frame interpolator; those are {', '.join(INTERPOLATORS)}")
     try:

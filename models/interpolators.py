@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from timm.models import get_arch_name
 from torch import nn
 
 from . import sepconv, sepconv_lite, sepconv_plus
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 class Interpolator:
     network: Callable[..., nn.Module]
     weights: Mapping[str, str | Path]  # an address or a bundled file, by tag; the first is the default
+    bytes_per_pixel: int  # the measured peak of a forward pass in fp32, rounded up; it decides when frames are tiled
     license: str
     origin_url: str = ""
     rename_key: Callable[[str], str] = str
@@ -31,6 +33,7 @@ INTERPOLATORS = {
     "sepconv_lite": Interpolator(
         sepconv_lite.SepConvLite,
         weights={"v1": Path(__file__).parent / "weights" / "sepconv_lite.safetensors"},
+        bytes_per_pixel=1000,
         license="Apache-2.0",
     ),
     "sepconv": Interpolator(
@@ -39,6 +42,7 @@ INTERPOLATORS = {
             "l1": "http://content.sniklaus.com/sepconv/network-l1.pytorch",
             "lf": "http://content.sniklaus.com/sepconv/network-lf.pytorch",
         },
+        bytes_per_pixel=1200,
         license="academic use only",
         origin_url="https://github.com/sniklaus/sepconv-slomo",
         rename_key=sepconv.rename_key,
@@ -46,10 +50,15 @@ INTERPOLATORS = {
     "sepconv_plus": Interpolator(
         sepconv_plus.SepConvPlus,
         weights={"paper": "http://content.sniklaus.com/resepconv/network-paper.pytorch"},
+        bytes_per_pixel=1200,
         license="Adobe Research License, non-commercial research only",
         origin_url="https://github.com/sniklaus/revisiting-sepconv",
     ),
 }
+
+
+def is_interpolator(model_name: str) -> bool:
+    return get_arch_name(model_name) in INTERPOLATORS
 
 
 def create_interpolator(

@@ -8,14 +8,13 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import get_arch_name
 from torch import Tensor, nn
 
 from .checkpoint import Checkpoint, Description, read_checkpoint
 from .classifier import classifier_heads
 from .clips import clip_preprocessing, takes_clips
 from .factory import create_model
-from .interpolators import INTERPOLATORS
+from .interpolators import is_interpolator
 from .records import find_record, imagenet_class_names, layer_names, picture_preprocessing, size_arguments
 
 _WEIGHT_SUFFIXES = (".ckpt", ".pth", ".pt", ".pyth", ".bin", ".tar", ".safetensors")
@@ -64,7 +63,7 @@ def load_classifier(
         raise ValueError(f"--model names the model in a weight file, and there is no file {source}")
     else:
         name = str(source)
-    if get_arch_name(name) in INTERPOLATORS:
+    if is_interpolator(name):
         subject = f"checkpoint {checkpoint.path} holds {name}, which" if checkpoint else name
         raise ValueError(f"{subject} is a frame interpolator, not a classifier; `widekernel interpolate` runs it")
 
@@ -96,8 +95,7 @@ def names_a_model(source: str | os.PathLike[str]) -> bool:
     """A file of the same name wins."""
     if not isinstance(source, str) or os.path.isfile(source) or source.endswith(_WEIGHT_SUFFIXES):
         return False
-    known = timm.is_model(source) or get_arch_name(source) in INTERPOLATORS
-    return known or source.startswith(("hf-hub:", "local-dir:"))
+    return timm.is_model(source) or is_interpolator(source) or source.startswith(("hf-hub:", "local-dir:"))
 
 
 def size_refusal(classifier: TrainedClassifier, size: Sequence[int]) -> str | None:
@@ -140,7 +138,7 @@ def _arguments_for(name: str, checkpoint: Checkpoint | None, image_size: int | N
     if record is None:
         return {}
     arguments = size_arguments(name, image_size)
-    for layer in layer_names(record.first_conv) if checkpoint else ():
+    for layer in layer_names(record.first_conv):
         weight = checkpoint.state_dict.get(f"{layer}.weight") if checkpoint else None
         if weight is not None and weight.ndim >= 4 and weight.shape[1] == 1:
             arguments["in_chans"] = 1
