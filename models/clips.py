@@ -1,7 +1,6 @@
 """What the video classifiers share: which clips they take, and how their weight records are read."""
 
 from collections.abc import Mapping
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from timm.models import get_arch_name, resolve_pretrained_cfg
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from .classifier import Network, build_classifier
 from .loading import fit_pretrained
+from .records import channel_statistics
 
 
 class ClipFormat(NamedTuple):
@@ -60,15 +60,11 @@ def clip_preprocessing(model: nn.Module, in_chans: int | None = None) -> dict[st
     else:
         channels, height, width = record.get("test_input_size") or record["input_size"]
     channels = in_chans or channels
-    statistics: Mapping[str, list[float]] = {
-        key: list(record[key]) if len(record[key]) == channels else [fmean(record[key])] * channels
-        for key in ("mean", "std")
-    }
     return {
         "input_size": [channels, frames, height, width],
         "frame_stride": record.get("frame_stride", stride),
         "training_size": record.get("training_size", record["input_size"][-1]),
-        **statistics,
+        **channel_statistics(record, channels),
     }
 
 

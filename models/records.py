@@ -1,5 +1,6 @@
 """timm's weight records: writes those of our image models, and reads any model's."""
 
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
@@ -35,14 +36,20 @@ def size_arguments(name: str, image_size: int | None) -> dict[str, Any]:
 
 
 def picture_preprocessing(model: nn.Module, in_chans: int | None) -> dict[str, Any]:
-    """timm's settings for the model's weights, with the mean and deviation averaged for another channel count."""
+    """timm's settings for the model's weights."""
     config = resolve_model_data_config(model)
     channels = in_chans or config["input_size"][0]
     preprocessing = {key: config[key] for key in ("interpolation", "crop_pct", "crop_mode")}
     preprocessing["input_size"] = [channels, *config["input_size"][1:]]
-    for key in ("mean", "std"):
-        preprocessing[key] = list(config[key]) if len(config[key]) == channels else [fmean(config[key])] * channels
-    return preprocessing
+    return preprocessing | channel_statistics(config, channels)
+
+
+def channel_statistics(record: Mapping[str, Any], channels: int) -> dict[str, list[float]]:
+    """The record's mean and deviation, averaged if they are for another channel count."""
+    return {
+        key: list(record[key]) if len(record[key]) == channels else [fmean(record[key])] * channels
+        for key in ("mean", "std")
+    }
 
 
 def imagenet_class_names(model: Any) -> list[str] | None:

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ...media.limits import MAX_IMAGE_SIZE
 from ..config import LoaderConfig, require
-from .clip_views import MAX_FRAMES, MAX_SIZE, MAX_STRIDE, check_views
+from .clip_views import check_views
+
+MAX_FRAMES, MAX_STRIDE = 1024, 1024
 
 
 @dataclass
@@ -27,7 +30,7 @@ class ClipDataConfig(LoaderConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key, most in (("frames", MAX_FRAMES), ("frame_stride", MAX_STRIDE), ("image_size", MAX_SIZE)):
+        for key, most in (("frames", MAX_FRAMES), ("frame_stride", MAX_STRIDE), ("image_size", MAX_IMAGE_SIZE)):
             value = getattr(self, key)
             require(value is None or 0 < value <= most, f"data.{key}", f"from 1 to {most}, or null", value)
         require(0 < self.min_crop_area <= 1, "data.min_crop_area", "in (0, 1]", self.min_crop_area)

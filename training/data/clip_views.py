@@ -11,7 +11,6 @@ from torchvision.transforms.v2.functional import resized_crop, rgb_to_grayscale
 
 from ..config import require
 
-MAX_FRAMES, MAX_STRIDE, MAX_SIZE = 1024, 1024, 4096
 MAX_CLIPS, MAX_CROPS = 100, 9
 
 Square = tuple[int, int, int]  # top, left, side
