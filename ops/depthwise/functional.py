@@ -8,7 +8,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends, layout
 from ..checks import PerAxis
-from ..modes import is_exporting, is_transformed, is_unwatched
+from ..modes import is_eager, is_exporting, is_transformed, is_unwatched
 from . import arguments, definition, eager, operator
 
 
@@ -68,15 +68,7 @@ def _depthwise_conv(
         arguments.check_types(input, weight, bias)
         arguments.check_rank(input, axes)
         return _depthwise_conv(axes, input.unsqueeze(0), weight, bias, stride, padding, dilation, backend).squeeze(0)
-    if (
-        not torch.compiler.is_compiling()
-        and is_unwatched(input)
-        and is_unwatched(weight)
-        and (bias is None or is_unwatched(bias))
-        and not input.is_meta
-        and not torch._C._is_tracing()
-        and not is_transformed()
-    ):
+    if is_eager(input) and is_unwatched(weight) and (bias is None or is_unwatched(bias)) and not input.is_meta:
         return eager.depthwise_conv(input, weight, bias, stride, padding, dilation, backend)
     return _traceable(input, weight, bias, stride, padding, dilation, backend)
 
