@@ -47,7 +47,8 @@ def clips():
 
 
 def test_every_video_model_has_a_clip_format():
-    assert sorted(CLIP_FORMATS) == sorted(timm.list_models(["x3d_*", "csn_*", "replknet3d_*"]))
+    families = [f"{name.rpartition('_')[0]}_*" for name in SMALLEST]
+    assert sorted(CLIP_FORMATS) == sorted(timm.list_models(families))
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
