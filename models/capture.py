@@ -1,5 +1,6 @@
 """Captures a call without gradients as a CUDA graph. Hundreds of small kernels take longer to launch than to run."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -27,7 +28,7 @@ class CapturedCall:
             backends.record_backends() as self._ran,
         ):
             function(*inputs)  # libraries allocate for each new stream, as no capture may
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+            with capturing(self._graph, stream):
                 self._result = function(*inputs)
         torch.cuda.current_stream().wait_stream(stream)
 
@@ -41,6 +42,19 @@ class CapturedCall:
         for name in self._ran:
             backends.note_run(name)
         return self._result.clone()
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    """A loader's thread may pin memory meanwhile. But to collect a dead graph meanwhile would ruin the capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextmanager

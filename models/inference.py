@@ -1,6 +1,7 @@
 """A classifier in its fastest form for inference."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class FastInference:
         compile: Runs batches of the example's shape through `torch.compile`, which takes minutes at the start.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         model: nn.Module,
@@ -45,7 +47,7 @@ class FastInference:
         self._layout = layout.memory_format(example.dim(), channels_last)
 
         with true_float32(), torch.autocast(self._device.type, enabled=False):
-            self.model = merge_for_inference(model, example[:1].float()).requires_grad_(False)
+            self.model = merge_for_inference(model, example[:1].float().clone()).requires_grad_(False)
         for layer in self.model.modules():
             if type(layer) is nn.Linear or is_plain_convolution(layer):
                 layer.to(self._dtype)
@@ -53,9 +55,10 @@ class FastInference:
                     layer.to(memory_format=self._layout)
 
         self._backend = backends.requested(None)
-        self._fast: Callable[[Tensor], Tensor] = torch.compile(self._run, dynamic=False) if compile else self._run
+        self._plain = partial(_run, self.model, self._dtype, self._layout)
+        self._fast: Callable[[Tensor], Tensor] = torch.compile(self._plain, dynamic=False) if compile else self._plain
         if cuda_graph and example.is_cuda:
-            with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
+            with torch.cuda.device(self._device), torch.no_grad():
                 held = torch.zeros(self._shape, device=self._device).contiguous(memory_format=self._layout)
                 self._fast = CapturedCall(self._fast, held)
 
@@ -68,14 +71,15 @@ class FastInference:
             raise ValueError(f"images must have {len(self._shape)} axes like the example, got {tuple(images.shape)}")
         images = images.to(self._device)
         if images.shape != self._shape or backends.requested(None) != self._backend:
-            return self._run(images)
+            return self._plain(images)
         with torch.cuda.device(self._device if images.is_cuda else -1):
             return self._fast(images)
 
-    def _run(self, images: Tensor) -> Tensor:
-        half = self._dtype.itemsize == 2
-        with torch.autocast(self._device.type, self._dtype if half else None, enabled=half, cache_enabled=False):
-            return self.model(images.to(torch.float32).contiguous(memory_format=self._layout)).float()
+
+def _run(model: nn.Module, dtype: torch.dtype, memory_format: torch.memory_format, images: Tensor) -> Tensor:
+    half = dtype != torch.float32
+    with torch.autocast(images.device.type, dtype if half else None, enabled=half, cache_enabled=False):
+        return model(images.float().contiguous(memory_format=memory_format)).float()
 
 
 def _check(model: nn.Module, example: Tensor) -> None:

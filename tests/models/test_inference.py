@@ -41,6 +41,12 @@ def test_it_is_a_merged_copy_that_follows_the_backend(nano, images, device):
         assert ran == {backend} and relative_error(got, nano.eval()(images)) < (1e-5 if device == "cpu" else 5e-3)
 
 
+@torch.inference_mode()
+def test_folding_works_in_inference_mode():
+    model, images = models.create_model("test_resnet"), torch.randn(2, 3, 32, 32)
+    assert count_norms(models.FastInference(model, images).model) == 0
+
+
 def test_bad_arguments_are_named(nano, images):
     fast = models.FastInference(nano, images)
     for call, cause in (
