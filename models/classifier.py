@@ -34,6 +34,7 @@ class StagedClassifier(nn.Module, ABC):
     norm: nn.Module
     global_pool: nn.Module
     head: nn.Module
+    gains_from_channels_last = False  # in training on a GPU
 
     def __init__(self, widths: Sequence[int], in_chans: int, drop_rate: float, stem_stride: int = 4) -> None:
         super().__init__()

@@ -168,6 +168,8 @@ class RepLKNet(StagedClassifier):
             dense 3x3 layers around a max pool.
     """
 
+    gains_from_channels_last = True
+
     def __init__(
         self,
         widths: Sequence[int] = (128, 256, 512, 1024),

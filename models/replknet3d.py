@@ -60,6 +60,8 @@ class RepLKNet3d(RepLKNet):
         start_on_motion: For short runs from scratch: the large kernels start as local differences between frames.
     """
 
+    gains_from_channels_last = False
+
     def __init__(self, *, num_classes: int = 400, start_on_motion: bool = False, **kwargs: Any) -> None:
         super().__init__(num_classes=num_classes, **kwargs)
         for name, layer in list(self.named_modules()):

@@ -1,6 +1,8 @@
 """The classification task: cross-entropy to train, top-1 accuracy to score."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +16,7 @@ from ..models import Checkpoint, Description
 from ..models.classifier import classifier_heads
 from ..models.clips import CLIP_FORMATS, takes_clips
 from ..models.records import imagenet_class_names, size_arguments
+from ..ops.layout import memory_format
 from .augmentation import BatchAugmentation
 from .class_report import report_classes
 from .config import EvalConfig, LoaderConfig, TrainConfig
@@ -23,11 +26,21 @@ from .data.labelled import LabelledImages, Splits
 from .data.preprocessing import Preprocess, resolve_preprocessing
 from .loaders import Batch, Samples
 from .run_folder import RunFolder
+from .speed import FastLoss, suits_graph, uses_channels_last, uses_graph
 from .task import Setup, Task, build_model
 
 logger = logging.getLogger(__name__)
 
 _TOO_SMALL = ("Calculated padded input size", "Given input size")  # how PyTorch's convolutions and pools begin
+
+
+class Objective(nn.Module):
+    def __init__(self, model: nn.Module, label_smoothing: float) -> None:
+        super().__init__()
+        self.model, self.label_smoothing = model, label_smoothing
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.model(images), labels, label_smoothing=self.label_smoothing)
 
 
 class Classification(Task):
@@ -106,22 +119,39 @@ class Classification(Task):
 
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__(model, description, config)
+        self._channels_last = False
+        self._loss: FastLoss | None = None
         self.augment: BatchAugmentation | None = None
         if config and config.augmentation:
             means, deviations = description.preprocessing["mean"], description.preprocessing["std"]
             black = [-mean / deviation for mean, deviation in zip(means, deviations, strict=True)]
             self.augment = BatchAugmentation(config.augmentation, len(description.class_names), black)
 
-    def compute_loss(self, batch: Batch) -> Tensor:
+    def on_train_start(self) -> None:
         assert self.config is not None
+        config, precision = self.config, str(self.trainer.precision)
+        self._channels_last = uses_channels_last(config, self.model, self.device, precision)
+        graph = uses_graph(config, self.device, precision, by_default=suits_graph(config, self.model))
+        objective = Objective(self.model, config.optimizer.label_smoothing)
+        self._loss = FastLoss(objective, config.data.batch_size, graph, config.trainer.compile)
+
+    def on_validation_start(self) -> None:
+        if self._loss:
+            self._loss.make_room()
+
+    def on_train_end(self) -> None:
+        self._loss = None
+
+    def compute_loss(self, batch: Batch) -> Tensor:
+        assert self._loss is not None
         images, labels = self.augment(*batch) if self.augment else batch
         try:
-            logits = self._logits(images)
+            with self._explaining_sizes(images):
+                return self._loss(self._in_layout(images), labels)
         except ValueError as error:
             if len(images) == 1:  # BatchNorm on a 1x1 map
                 raise ValueError(f"data.batch_size=1 is too small for this model and image size: {error}") from error
             raise
-        return F.cross_entropy(logits, labels, label_smoothing=self.config.optimizer.label_smoothing)
 
     def score_batch(self, batch: Batch) -> dict[str, Tensor]:
         images, labels = batch
@@ -143,10 +173,16 @@ class Classification(Task):
         return self._logits(samples)
 
     def _logits(self, images: Tensor) -> Tensor:
-        if self.config and self.config.trainer.channels_last:
-            images = images.to(memory_format=torch.channels_last if images.ndim == 4 else torch.channels_last_3d)
+        with self._explaining_sizes(images):
+            return self.model(self._in_layout(images))
+
+    def _in_layout(self, images: Tensor) -> Tensor:
+        return images.to(memory_format=memory_format(images.ndim, True)) if self._channels_last else images
+
+    @contextmanager
+    def _explaining_sizes(self, images: Tensor) -> Iterator[None]:
         try:
-            return self.model(images)
+            yield
         except (AssertionError, RuntimeError) as error:  # timm's models of one fixed size refuse another by `assert`
             if isinstance(error, RuntimeError) and not str(error).startswith(_TOO_SMALL):
                 raise

@@ -54,7 +54,7 @@ class LoaderConfig:
 
     def __post_init__(self) -> None:
         require(self.batch_size > 0, "data.batch_size", "positive", self.batch_size)
-        require(self.num_workers >= 0, "data.num_workers", "0 or more", self.num_workers)
+        require(self.num_workers >= -1, "data.num_workers", "0 or more, or -1 for automatic", self.num_workers)
 
     @property
     def validation_batch_size(self) -> int:
@@ -128,7 +128,9 @@ class FitConfig(TrainerConfig):
     accumulate_grad_batches: int
     gradient_clip_val: float | None
     sync_batchnorm: bool
-    channels_last: bool
+    channels_last: bool | None
+    cuda_graph: bool | None
+    compile: bool
     deterministic: bool
     log_every_n_steps: int
     check_val_every_n_epoch: int

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from ..models import Checkpoint, Description, SepConvLite
-from ..models.interpolators import INTERPOLATORS
+from ..models.interpolators import INTERPOLATORS, is_interpolator
 from .config import EvalConfig, TrainConfig
 from .data.generated_motion import Dice, generate
 from .data.interpolation import InterpolationData, TrainingCrops, read_data
@@ -16,6 +16,7 @@ from .data.splitting import Purpose
 from .data.textures import make_textures, texture_side
 from .graphs import GraphedLoss
 from .loaders import Batch
+from .speed import uses_graph
 from .task import Setup, Task, build_model
 
 _TEXTURES = {"cuda": 1024, "other": 128}  # made anew for each epoch
@@ -82,6 +83,8 @@ class Interpolation(Task):
     def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
         if config.augmentation:
             raise ValueError("the augmentation settings are for classifiers; an interpolator's data has its own")
+        if config.trainer.compile:
+            raise ValueError("trainer.compile=true is for classifiers")
         return cls._set_up(config, checkpoint, "train")
 
     @classmethod
@@ -92,7 +95,7 @@ class Interpolation(Task):
     @classmethod
     def _set_up(cls, config: TrainConfig | EvalConfig, checkpoint: Checkpoint | None, purpose: Purpose) -> Setup:
         name = config.model.name
-        if name.partition(".")[0] not in INTERPOLATORS:
+        if not is_interpolator(name):
             raise ValueError(f"model.name={name} is no frame interpolator; choose from {', '.join(INTERPOLATORS)}")
         model, arguments = build_model(config.model, checkpoint)
         description = Description(cls.name, name, arguments, [], {}, config.data.recorded())
@@ -122,8 +125,7 @@ class Interpolation(Task):
         if self._graph and whole:
             return self._graph(footage)
         objective = Objective(self.model, self._textures, len(batch) - len(footage) + self.config.data.extra_generated)
-        # fp16 scales the loss before its backward pass, which a graph has already run.
-        if whole and self.device.type == "cuda" and self.trainer.precision != "16-mixed":
+        if whole and uses_graph(self.config, self.device, str(self.trainer.precision), by_default=True):
             self._graph = GraphedLoss(objective, [footage])
             return self._graph(footage)
         return objective(footage)

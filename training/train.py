@@ -25,6 +25,7 @@ from .ranks import is_first_rank, on_first_rank, run_on_ranks, uses_cuda
 from .resuming import KeepPosition, check_same_classes, checkpoint_to_resume
 from .run_folder import RunFolder
 from .run_log import run_log
+from .speed import graph_obstacle
 from .task import Task
 from .tasks import find_task
 from .trainer import build_trainer, determinism
@@ -83,6 +84,9 @@ def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loader
     ranks = config.trainer.devices * config.trainer.num_nodes
     if config.trainer.sync_batchnorm and ranks > 1 and not uses_cuda(config.trainer):
         raise ValueError("trainer.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for the CPU")
+    obstacle = graph_obstacle(config, uses_cuda(config.trainer), config.trainer.precision)
+    if config.trainer.cuda_graph and obstacle:
+        raise ValueError(f"cannot use trainer.cuda_graph=true: {obstacle}")
     weights = resume_from or config.model.checkpoint
     checkpoint = read_checkpoint(weights) if weights else None
     seed_everything(config.seed, verbose=False)
@@ -133,6 +137,8 @@ def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | No
     metrics = {"step": keeper.best.get("step")}
     if loaders.drawn_samples:
         metrics["train_samples_per_second"] = trainer.world_size * loaders.drawn_samples / progress.training_seconds
+    if progress.steady_rate is not None:
+        metrics["steady_train_samples_per_second"] = trainer.world_size * progress.steady_rate
     return metrics
 
 
