@@ -29,7 +29,7 @@ EXAMPLES = """examples:
   widekernel bench --shape 8,96,56,56 --kernel 51x5
   widekernel bench --shape 2,64,200,320 --groups 4 --tune    DCNv4, after a search for its launch settings
   widekernel bench --models              RepLKNet-31B, training step and inference
-  widekernel bench --models convnext_tiny --modes training --layouts channels_last
+  widekernel bench --models replknet_31b convnext_base --layouts channels_last --cuda-graph
   widekernel bench --models x3d_m replknet3d_31b --modes training --backends custom torch
   widekernel bench --interpolation       the frame interpolator alone, and the whole command
 
@@ -157,6 +157,8 @@ def _parser() -> Parser:
     add("--batch-size", type=positive_count, help="default: 64, on a CPU 8; of clips 4 to 16, on a CPU 2")
     add("--image-size", type=positive_count, help="default: 224")
     add("--frames", type=positive_count, help="of a video model's clips; default: its own")
+    add("--cuda-graph", action="store_true", help="replay each step as one CUDA graph, as train.py does")
+    add("--compile", action="store_true", help="with torch.compile, which takes minutes")
 
     add = parser.add_argument_group("frame interpolation").add_argument
     add("--interpolation", nargs="?", const="sepconv_lite", metavar="MODEL", help="default: sepconv_lite, on auto")

@@ -1,11 +1,13 @@
 """Checks and times a whole model's training step or inference."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from timm.layers import DropPath
 from timm.models import get_arch_name
 from timm.utils import reparameterize_model
 from torch import nn
@@ -13,6 +15,7 @@ from torch.optim.swa_utils import update_bn
 
 from ... import models, ops
 from ...models.clips import CLIP_FORMATS, takes_clips
+from ...training.speed import FastLoss
 from . import timing
 from .agreement import ERROR_BOUNDS, relative_error
 from .cells import DTYPES, Cell, Measurement, Target, in_layout
@@ -30,15 +33,19 @@ _TRAINING_TARGETS = {
     ("x3d_m", 16, 16): Target(times_torch=1 / 1.5),
     ("replknet3d_31b", 4, 16): Target(times_torch=1 / 5),
 }
+# Of RepLKNet-31B with a CUDA graph, by mode and batch size.
+_GRAPH_TARGETS = {("training", 64): Target(45), ("inference", 64): Target(9), ("inference", 1): Target(2)}
 
 METHOD = (
     "Random weights and images; DCNv4's offsets are of about a pixel. "
     "Training is forward and backward under autocast, without an optimizer or dropout. Inference is "
-    "under autocast, after the model's own merging of branches and folding of BatchNorm. The first step includes "
+    "under autocast, after the model's own merging of branches and folding of BatchNorm; with a CUDA graph or "
+    "compiled it is `FastInference`, which also casts the weights once. The first step includes "
     "compiling or loading kernels and, for the first backend, starting PyTorch's libraries. Against plain PyTorch in "
     f"the same dtype, the loss must be within {LOSS_BOUND:.0%}, and each depthwise or DCNv4 layer within twice the "
     "operators' error bound on the same input; the table shows the worst layer. Against fp32, the logits must be "
-    f"within {LOGITS_FLOOR:g} or {LOGITS_FACTOR} times the error of plain PyTorch in the same dtype."
+    f"within {LOGITS_FLOOR:g} or {LOGITS_FACTOR} times the error of plain PyTorch in the same dtype. "
+    "Peak memory is what PyTorch allocated or, with a CUDA graph, reserved. It includes the fp32 model."
 )
 
 
@@ -50,10 +57,14 @@ class Workload(NamedTuple):
     dtype: str
     layout: str
     frames: int | None = None  # of a clip, for video models
+    cuda_graph: bool = False
+    compile: bool = False
 
     def targets(self, device: str) -> dict[str, Target]:
-        target = _TRAINING_TARGETS.get((self.model, self.batch_size, self.frames))
-        if target is None or (device, self.mode, self.image_size, self.dtype) != ("cuda", "training", 224, "bf16"):
+        target = _TRAINING_TARGETS.get((self.model, self.batch_size, self.frames)) if self.mode == "training" else None
+        if self.model == "replknet_31b" and self.cuda_graph:
+            target = _GRAPH_TARGETS.get((self.mode, self.batch_size))
+        if target is None or (device, self.image_size, self.dtype) != ("cuda", 224, "bf16"):
             return {}
         return dict.fromkeys(("custom", "auto"), target)
 
@@ -73,10 +84,32 @@ class _Outputs(NamedTuple):
     loss: torch.Tensor
 
 
+class _Objective(nn.Module):
+    """Keeps the logits, to check them. A graph's replay refills that tensor."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits = self.model(images)
+        self.logits = logits.detach()
+        return _loss(logits, labels)
+
+
+def _worst(errors: list[float]) -> float:
+    return torch.tensor(errors).max().item()  # unlike Python's max, this keeps a NaN
+
+
+def _loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(logits.float(), labels % logits.shape[1])
+
+
 class _Network:
     """One model and batch for all backends. With no optimizer, every step computes the same."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload = workload
         self.device, self.dtype, self.training = device, workload.dtype, workload.mode == "training"
         torch.manual_seed(0)
         with device:
@@ -87,39 +120,73 @@ class _Network:
             model = _for_inference(model, torch.randn(CALIBRATION_IMAGES, *image_shape, device=device))
         self.model = model.to(device).train(self.training)
         for layer in self.model.modules():
-            if isinstance(layer, nn.Dropout):
-                layer.eval()  # on a GPU its mask depends on the dtype, which would hide any error in the logits
+            # On a GPU their masks depend on the dtype or on the compiler, which would hide any error in the logits.
+            if isinstance(layer, (nn.Dropout, DropPath) if workload.compile else nn.Dropout):
+                layer.eval()
         if workload.layout == "channels_last":
             self.model.to(memory_format=torch.channels_last_3d if workload.frames else torch.channels_last)
         self.parameters = list(self.model.parameters())
         self.images = in_layout(torch.randn(workload.batch_size, *image_shape, device=device), workload.layout)
         self.labels = torch.arange(workload.batch_size, device=device)
 
-    def _forward(self, dtype: str) -> _Outputs:
-        with torch.autocast(self.device.type, DTYPES[dtype] if dtype != "fp32" else None, enabled=dtype != "fp32"):
-            logits = self.model(self.images)
-        return _Outputs(logits, F.cross_entropy(logits.float(), self.labels % logits.shape[1]))
+    def _autocast(self, dtype: str) -> torch.autocast:
+        return torch.autocast(self.device.type, DTYPES[dtype] if dtype != "fp32" else None, enabled=dtype != "fp32")
 
-    def step(self) -> _Outputs:
-        for parameter in self.parameters:  # as an optimizer does it; the model's own zero_grad walks every module
-            parameter.grad = None
-        with torch.set_grad_enabled(self.training):
-            logits, loss = self._forward(self.dtype)
-        if self.training:
+    @torch.no_grad()
+    def _forward(self, dtype: str) -> _Outputs:
+        with self._autocast(dtype):
+            logits = self.model(self.images)
+        return _Outputs(logits, _loss(logits, self.labels))
+
+    def make_step(self) -> Callable[[], _Outputs]:
+        """For the present backend. A graph holds its memory for as long as the step is kept."""
+        return self._training_step() if self.training else self._inference_step()
+
+    def _training_step(self) -> Callable[[], _Outputs]:
+        objective = _Objective(self.model)
+        fast = FastLoss(objective, len(self.images), self.workload.cuda_graph, self.workload.compile)
+
+        def step() -> _Outputs:
+            for parameter in self.parameters:  # as an optimizer does it; the model's own zero_grad walks every module
+                parameter.grad = None
+            with self._autocast(self.dtype):
+                loss = fast(self.images, self.labels)
+            if self.workload.cuda_graph and fast.graph is None:
+                raise MemoryError("a CUDA graph of the step does not fit")
             loss.backward()
-        return _Outputs(logits.detach(), loss.detach())
+            return _Outputs(objective.logits.clone(), loss.detach())
+
+        return step
+
+    def _inference_step(self) -> Callable[[], _Outputs]:
+        work = self.workload
+        if not (work.cuda_graph or work.compile):
+            return lambda: self._forward(self.dtype)
+        fast = models.FastInference(
+            self.model,
+            self.images,
+            dtype=DTYPES[self.dtype],
+            channels_last=work.layout == "channels_last",
+            cuda_graph=work.cuda_graph,
+            compile=work.compile,
+        )
+        return lambda: _Outputs(logits := fast(self.images), _loss(logits, self.labels))
 
     def first_step(self, backend: str, measurement: Measurement) -> _Outputs:
         outputs: list[_Outputs] = []
         torch.manual_seed(1)  # the same stochastic depth for every backend
-        with ops.use_backend(backend), ops.record_backends() as ran:
-            measurement.first_step_seconds = timing.wall_seconds(lambda: outputs.append(self.step()), self.device)
+        # To record it would compile another program than the one that is timed.
+        unrecorded = self.workload.compile and backend == "torch"
+        with ops.use_backend(backend), nullcontext({backend}) if unrecorded else ops.record_backends() as ran:
+            measurement.first_step_seconds = timing.wall_seconds(
+                lambda: outputs.append(self.make_step()()), self.device
+            )
         measurement.ran = sorted(ran)
         return outputs[0]
 
     def in_plain_pytorch(self, dtype: str) -> _Outputs:
         torch.manual_seed(1)
-        with ops.use_backend("torch"), torch.no_grad():
+        with ops.use_backend("torch"):
             return self._forward(dtype)
 
     def worst_layer_error(self, backend: str) -> float:
@@ -131,33 +198,53 @@ class _Network:
                 errors.append(relative_error(output, layer.forward(*inputs)))
 
         layers = [layer for layer in self.model.modules() if isinstance(layer, _CHECKED_LAYERS)]
-        with ExitStack() as hooks, ops.use_backend(backend), torch.no_grad():
+        with ExitStack() as hooks, ops.use_backend(backend):
             for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(compare))
             self._forward(self.dtype)
-        return torch.tensor(errors).max().item()  # unlike Python's max, this keeps a NaN
+        return _worst(errors)
 
-    def time(self, backend: str, budget_seconds: float, measurement: Measurement) -> None:
+    def time(self, backend: str, budget_seconds: float, measurement: Measurement) -> _Outputs:
+        """Returns what the timed step computes, since that is another graph than the first step's."""
+        on_gpu, graphed = self.device.type == "cuda", self.workload.cuda_graph
+        if on_gpu:
+            torch._C._cuda_clearCublasWorkspaces()  # each earlier capture's stream has left one
+        torch.manual_seed(1)
         with ops.use_backend(backend):
-            self.step()  # the allocator settles after another backend's steps
-            if self.device.type == "cuda":
+            step = self.make_step()
+            outputs = step()  # the allocator settles after another backend's steps
+            if on_gpu:
+                gc.collect()  # earlier cells' compiled models
+                if graphed:
+                    torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats(self.device)
-            result = timing.wall_time(self.step, self.device, budget_seconds)
+            result = timing.wall_time(step, self.device, budget_seconds)
         measurement.milliseconds["step"], measurement.repeats["step"] = result.milliseconds, result.repeats
-        if self.device.type == "cuda":
-            measurement.peak_bytes = torch.cuda.max_memory_allocated(self.device)
+        if on_gpu:  # what a graph keeps counts as reserved only
+            peak = torch.cuda.max_memory_reserved if graphed else torch.cuda.max_memory_allocated
+            measurement.peak_bytes = peak(self.device)
+        return outputs
 
 
 def measure_network(workload: Workload, backends: Sequence[str], device: torch.device, budget_seconds: float) -> Cell:
     measurements = {backend: Measurement() for backend in backends}
     try:
-        _measure(_Network(workload, device), budget_seconds, measurements)
+        with _compiling_afresh() if workload.compile else nullcontext():
+            _measure(_Network(workload, device), budget_seconds, measurements)
     except Exception as error:  # whatever went wrong, the other cells are still wanted
         for measurement in measurements.values():
             if not measurement.failure:
                 measurement.fail(error)
-    settings = {name: value for name, value in workload._asdict().items() if name != "model" and value is not None}
+    settings = {name: value for name, value in workload._asdict().items() if name != "model" and value}
     return Cell(workload.model, settings, measurements, workload.targets(device.type))
+
+
+@contextmanager
+def _compiling_afresh() -> Iterator[None]:
+    """After eight versions of one function, PyTorch would run the next ones uncompiled."""
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        yield
 
 
 def _measure(network: _Network, budget_seconds: float, measurements: dict[str, Measurement]) -> None:
@@ -179,10 +266,12 @@ def _measure(network: _Network, budget_seconds: float, measurements: dict[str, M
     for backend, output in outputs.items():
         measurement = measurements[backend]
         try:
+            layers = network.worst_layer_error(backend)
+            steps = output, network.time(backend, budget_seconds, measurement)
             errors = measurement.errors = {
-                "layers": network.worst_layer_error(backend),
-                "logits": relative_error(output.logits, reference.logits),
-                "loss": relative_error(output.loss, baseline.loss),
+                "layers": layers,
+                "logits": _worst([relative_error(step.logits, reference.logits) for step in steps]),
+                "loss": _worst([relative_error(step.loss, baseline.loss) for step in steps]),
             }
             excesses = [
                 f"{name} off by {errors[name]:.1e}, over {bound:.1e}"
@@ -191,7 +280,6 @@ def _measure(network: _Network, budget_seconds: float, measurements: dict[str, M
             ]
             if excesses:
                 measurement.failure = f"disagrees with plain PyTorch: {'; '.join(excesses)}"
-            network.time(backend, budget_seconds, measurement)
         except Exception as error:
             measurement.fail(error)
 

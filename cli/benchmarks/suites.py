@@ -29,6 +29,8 @@ class Suite(NamedTuple):
 def choose_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     if options.interpolation or options.models is not None:
         _reject(options, ("groups", "tune", *_DCNV4_OPTIONS), "is for operators only")
+    if options.interpolation or options.models is None:
+        _reject(options, ("cuda_graph", "compile"), "needs --models")
     if options.interpolation:
         return _interpolation_suite(options, device)
     _reject(options, ("frame_size",), "needs --interpolation")
@@ -143,6 +145,8 @@ def _network_suite(options: argparse.Namespace, device: torch.device) -> Suite:
             raise ValueError(f"unknown model {name!r}")
     if not any(map(networks.default_frames, names)):
         _reject(options, ("frames",), "needs a video model")
+    if not on_gpu:
+        _reject(options, ("cuda_graph",), "needs a GPU")
     budget = options.budget or WALL_CLOCK_BUDGET
 
     jobs: list[tuple[str, Callable[[], Cell]]] = []
@@ -155,6 +159,7 @@ def _network_suite(options: argparse.Namespace, device: torch.device) -> Suite:
         batch_size = options.batch_size or networks.default_batch_size(name, on_gpu)
         frames = (own_frames := networks.default_frames(name)) and (options.frames or own_frames)
         workload = networks.Workload(name, mode, batch_size, options.image_size or 224, dtype, layout, frames)
+        workload = workload._replace(cuda_graph=options.cuda_graph, compile=options.compile)
         arguments = (workload, options.backends or _usual_backends(device), device, budget)
         jobs.append((f"{workload.model} {workload.mode}", functools.partial(networks.measure_network, *arguments)))
     method = {"work": networks.METHOD, "clock": timing.WALL_METHOD, "budget_seconds": budget}

@@ -208,6 +208,13 @@ def test_our_model(run, device):
         assert ("peak_bytes" in result) == (device == "cuda")
 
 
+@pytest.mark.gpu
+def test_model_as_a_cuda_graph(run):
+    outcome = run(f"--models replknet_nano {TINY_MODEL} --backends custom --layouts channels_last --cuda-graph", "cuda")
+    assert outcome.status == 0, outcome.table
+    assert [(result["cuda_graph"], result["ran"]) for result in outcome.results] == [(True, ["custom"])] * 2
+
+
 def test_video_model(run, device):
     outcome = run(f"--models x3d_nano {TINY_MODEL} --frames 3 --backends custom --layouts channels_last", device)
     assert outcome.status == 0, outcome.table
@@ -246,6 +253,8 @@ def test_model_that_disagrees_fails(run, monkeypatch):
         ("--shape 2,3,4,4 --kernel 3x3x3", "--kernel"),
         ("A1 --stride 2", "--stride"),
         ("A1 --batch-size 2", "--batch-size"),
+        ("A1 --compile", "--compile"),
+        ("--models --device cpu --cuda-graph", "--cuda-graph"),
         ("A1 --models", "'A1'"),
         ("--models replknet_99", "'replknet_99'"),
         ("--budget nan", "--budget"),
