@@ -35,11 +35,18 @@ def list_pictures(folder: str | PathLike[str]) -> list[Path]:
     return [Path(parent, name) for parent, names in walk(folder) for name in names if is_picture(name)]
 
 
-def read_picture(source: str | PathLike[str] | IO[bytes], name: str | None = None) -> Image.Image:
-    """Decode to upright 8-bit RGB, with white behind what is transparent. `name` stands for an open file in errors."""
+def read_picture(
+    source: str | PathLike[str] | IO[bytes], name: str | None = None, sufficient_side: int | None = None
+) -> Image.Image:
+    """Decode to upright 8-bit RGB, with white behind what is transparent. `name` stands for an open file in errors.
+
+    A JPEG comes at a half, a quarter or an eighth of its size if both sides then still have `sufficient_side` pixels.
+    """
     Image.init()
     try:
         with Image.open(source, formats=[known for known in _FORMATS if known in Image.OPEN]) as image:
+            if sufficient_side:
+                image.draft(None, (sufficient_side, sufficient_side))
             image.load()
             with suppress(*_DAMAGE):  # broken EXIF data does not spoil the pixels
                 ImageOps.exif_transpose(image, in_place=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -19,6 +20,8 @@ from .seeding import seed_batch, seed_host
 logger = logging.getLogger(__name__)
 
 PRELOAD_LIMIT = 8 * 2**30  # bytes
+_SPARE_CORES = 2  # for the thread that feeds the GPU and the one that pins batches
+_FEW_WORKERS, _MOST_WORKERS = 2, 16
 
 Batch = Any  # tensors in a list, a tuple or a dict, with the samples along their first axis
 Draws = np.ndarray  # one row for each sample of a batch: its index and its seed
@@ -27,7 +30,9 @@ Draws = np.ndarray  # one row for each sample of a batch: its index and its seed
 class Samples(Protocol):
     """A data set. `__getitem__` may draw from the global generators of Python, NumPy and PyTorch.
 
-    One that repeats after a few samples may give their number as `period`. Training then preloads those.
+    Training samples may also have:
+        period: The number of samples after which they repeat. Training preloads those.
+        finish: A method that completes each batch once it is on the device.
     """
 
     def __len__(self) -> int: ...
@@ -59,6 +64,16 @@ def ordered_draws(samples: int, batch_size: int, rank: int = 0, ranks: int = 1) 
     """Every sample once, over all ranks. A rank with none gets an empty batch, so that it still meets the others."""
     draws = np.arange(rank, max(samples, rank), ranks)[:, None].repeat(2, axis=1)
     return [draws[start : start + batch_size] for start in range(0, max(len(draws), 1), batch_size)]
+
+
+def automatic_workers(device: torch.device, local_ranks: int) -> int:
+    """A model on the CPU needs the cores itself. A launcher may have bound each rank to its share of them already."""
+    if device.type == "cpu":
+        return _FEW_WORKERS
+    cores = (os.cpu_count() or 1) // local_ranks
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return min(max(cores - _SPARE_CORES, _FEW_WORKERS), _MOST_WORKERS)
 
 
 class _BatchReader(Dataset[Any]):
@@ -150,6 +165,12 @@ class Loaders(LightningDataModule):
         plan = ordered_draws(len(self.validation_set), self.config.validation_batch_size, *share)
         return _Pass(len(plan), lambda: self._read(plan, training=False))
 
+    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        assert self.trainer is not None
+        if self.trainer.training and (finish := getattr(self.train_set, "finish", None)):
+            return self.trainer.precision_plugin.convert_input(finish(batch))  # for precisions such as bf16-true
+        return batch
+
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
             CombinedLoader(loader).reset()  # ends the workers, for which the garbage collector would wait seconds
@@ -184,14 +205,20 @@ class Loaders(LightningDataModule):
         if training not in self._loaders:
             samples = self.train_set if training else self.validation_set
             assert samples is not None
+            device, workers = self.trainer.strategy.root_device, self.config.num_workers
+            if workers == -1:
+                # A resumed run's first plan is only the rest of an epoch.
+                batches = self.batches_per_epoch if training else len(plan)
+                workers = min(automatic_workers(device, self.trainer.num_devices), batches)
+                logger.debug("%d loader workers for %s", workers, "training" if training else "validation")
             self._loaders[training] = DataLoader(
                 _BatchReader(samples, replace_unreadable=training),
                 batch_size=None,
                 sampler=[],
                 collate_fn=_as_it_is,
-                num_workers=self.config.num_workers,
-                persistent_workers=self.config.num_workers > 0,
-                pin_memory=self.trainer.strategy.root_device.type == "cuda" and not (training and self.preload),
+                num_workers=workers,
+                persistent_workers=workers > 0,
+                pin_memory=device.type == "cuda" and not (training and self.preload),
             )
         loader: Any = self._loaders[training]
         loader.sampler[:] = plan

@@ -2,7 +2,7 @@
 name: folder
 root: null
 batch_size: 32
-num_workers: 2
+num_workers: -1  # -1: for a GPU, the cores that its rank can spare; for the CPU, 2
 image_size: null  # null: the model's own
 crop_pct: null  # the share of each side that evaluation keeps; null: the model's own
 min_crop_area: 0.4  # training crops keep between this share of the area and all of it

@@ -5,6 +5,5 @@ defaults:
 
 name: imagenet
 batch_size: 64
-num_workers: 8
 min_crop_area: 0.08
 color_jitter: 0.4

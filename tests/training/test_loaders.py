@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import random
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from widekernel.training.config import LoaderConfig
-from widekernel.training.loaders import Loaders, UnreadableSample
+from widekernel.training.loaders import Loaders, UnreadableSample, automatic_workers
 
 
 class Numbers:
@@ -25,7 +26,7 @@ class Numbers:
 def loaders(samples, batch_size=4, workers=0, rank=0, ranks=1, preload=False):
     made = Loaders(samples, samples, LoaderConfig("numbers", None, batch_size, workers), preload=preload)
     strategy = SimpleNamespace(root_device=torch.device("cpu"))
-    made.trainer = SimpleNamespace(global_rank=rank, world_size=ranks, strategy=strategy)
+    made.trainer = SimpleNamespace(global_rank=rank, world_size=ranks, num_devices=ranks, strategy=strategy)
     return made
 
 
@@ -39,6 +40,31 @@ def test_each_epoch_has_its_own_order_and_draws_whatever_the_workers():
     assert seen(epochs[0]) != seen(epochs[1]) and sorted(seen(epochs[1])) == list(range(10))
     assert len(np.unique(seen(epochs[0] + epochs[1], "drawn"))) == 60
     torch.testing.assert_close([list(helped.train_dataloader()) for _ in range(2)], epochs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("device", "cores", "allowed", "ranks", "workers"),
+    [
+        ("cuda", 16, 16, 1, 14),
+        ("cuda", 96, 96, 8, 10),
+        ("cuda", 96, 12, 8, 10),
+        ("cuda", 96, 8, 1, 6),
+        ("cuda", 96, 96, 1, 16),
+        ("cuda", 2, 2, 4, 2),
+        ("cpu", 96, 96, 1, 2),
+    ],
+)
+def test_automatic_workers_take_a_ranks_spare_cores(monkeypatch, device, cores, allowed, ranks, workers):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
+    assert automatic_workers(torch.device(device), ranks) == workers
+
+
+def test_no_automatic_worker_starts_without_a_batch_to_read():
+    before, data = set(multiprocessing.active_children()), loaders(Numbers(3), workers=-1)
+    assert seen(data.val_dataloader()) == [0, 1, 2]
+    assert len(set(multiprocessing.active_children()) - before) == 1
+    data.teardown("validate")
 
 
 def test_preloading_keeps_the_order():

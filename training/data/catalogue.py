@@ -93,16 +93,19 @@ class StoredImages:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Image, int]:
+        return self.read(index)
+
+    def read(self, index: int, sufficient_side: int | None = None) -> tuple[Image, int]:
         label, path, member = int(self.labels[index]), self.paths[index], self.members[index]
         if not member:
-            return read_picture(path), label
+            return read_picture(path, None, sufficient_side), label
         try:
             with open(path, "rb") as archive:
                 archive.seek(int(self.offsets[index]))
                 content = archive.read(int(self.sizes[index]))
         except OSError as error:
             raise UnreadablePicture(f"{member} in {path}: {error.strerror}") from error
-        return read_picture(io.BytesIO(content), f"{member} in {path}"), label
+        return read_picture(io.BytesIO(content), f"{member} in {path}", sufficient_side), label
 
 
 def class_name(text: str) -> str:

@@ -4,9 +4,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ...media.images import UnreadablePicture
-from ..loaders import UnreadableSample
+from ..loaders import Batch, UnreadableSample
 from . import fashion_mnist
-from .catalogue import make_splits
+from .catalogue import StoredImages, make_splits
 from .class_folders import read_class_folders, read_imagenet
 from .config import DataConfig
 from .label_lists import read_label_lists
@@ -52,7 +52,14 @@ class PreprocessedImages(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         try:
-            image, label = self.images[index]
+            if isinstance(self.images, StoredImages):
+                image, label = self.images.read(index, self.preprocess.sufficient_side)
+            else:
+                image, label = self.images[index]
         except UnreadablePicture as error:
             raise UnreadableSample(str(error)) from error
         return self.preprocess(image), label
+
+    def finish(self, batch: Batch) -> Batch:
+        images, labels = batch
+        return self.preprocess.normalise(images), labels
