@@ -12,7 +12,6 @@ model:
     drop_path_rate: 0.3
 data:
   batch_size: 64
-  num_workers: 8
   image_size: 224
   crop_pct: 0.875
   min_crop_area: 0.08
