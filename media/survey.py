@@ -4,6 +4,7 @@ import re
 from array import array
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -11,11 +12,14 @@ from av.container import InputContainer
 
 from .clip import Timing
 
+# Old files have tags that are not UTF-8. PyAV 19 takes them unasked, and dropped the argument. It needs Python 3.12.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+
 
 def open_input(path: Path) -> InputContainer:
     try:
         # FFmpeg would take the start of a relative name with a colon for a protocol.
-        return av.open(str(path.absolute()), metadata_errors="replace")
+        return av.open(str(path.absolute()), **_LENIENT_TAGS)
     except av.FFmpegError as error:
         if isinstance(error, FileNotFoundError | PermissionError):
             raise OSError(error.errno, error.strerror, str(path)) from None
@@ -31,6 +35,11 @@ def main_video(container: InputContainer, path: Path) -> av.VideoStream:
     raise ValueError(f"{path} holds no video")
 
 
+def exact(ratio: Any) -> Fraction | None:
+    """PyAV 19 has a type of its own for ratios, whose products with each other are rounded to 32 bits."""
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else None
+
+
 def is_repeat(packet: av.Packet) -> bool:
     """Theora shows a frame again with an empty packet. Unlike the one that ends a stream, it has a time."""
     return not packet.size and packet.pts is not None
@@ -40,8 +49,8 @@ def survey(path: Path) -> Timing:
     """Read through the file without decoding it. Raises if it is empty, or shorter than it claims."""
     with open_input(path) as container:
         stream = main_video(container, path)
-        tick = stream.time_base or Fraction(1, 90000)
-        rate = stream.guessed_rate or stream.average_rate or Fraction(25)
+        tick = exact(stream.time_base) or Fraction(1, 90000)
+        rate = exact(stream.guessed_rate or stream.average_rate) or Fraction(25)
         promised = min(stream.frames, len(stream.index_entries))
         is_mp4, cut_off = "mp4" in container.format.name, False
         stamps = array("q")
@@ -74,7 +83,7 @@ def survey(path: Path) -> Timing:
             start = min(stamps, default=0) * tick
             timing = Timing(rate, 1 / rate, start, start + frames / rate, frames)
         else:
-            timing = _timing(np.sort(stamps), last_length, tick, rate, stream.average_rate)
+            timing = _timing(np.sort(stamps), last_length, tick, rate, exact(stream.average_rate))
         if cut_off or packets < promised or _ends_early(container, stream, packets, timing, file_end):
             raise ValueError(f"{path} is truncated: it ends after {frames} frames, earlier than its header says")
         return timing

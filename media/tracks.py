@@ -53,7 +53,7 @@ class Tracks:
         chapters = source.chapters()
         for number, chapter in enumerate(chapters, 1):
             unit = chapter["time_base"] or _MILLISECOND
-            chapter["id"] = number
+            chapter["id"], chapter["metadata"] = number, _tags(chapter["metadata"])
             chapter["start"] = max(0, round(self._shown_at(chapter["start"] * unit) / unit))
             chapter["end"] = max(0, round(self._shown_at(chapter["end"] * unit) / unit))
         output.set_chapters(chapters)
@@ -89,6 +89,9 @@ class Tracks:
         target: Any
         if codec in held or (stream.type == "attachment" and container.muxer == "matroska"):
             target = self._output.add_stream_from_template(stream)
+            # From FFmpeg 9 on, this counts all that an edit list hides. `_read` drops that, so a player must not too.
+            if stream.type == "audio" and getattr(decoder, "initial_padding", 0) > _LEAD_IN * decoder.sample_rate:
+                target.codec_context.initial_padding = 0
         elif stream.type == "audio" and decoder:
             target = self._add_audio_encoder(decoder)
             self._sounds[stream.index] = SoundConverter(target, self._shown_at(self._start))
@@ -128,6 +131,7 @@ class Tracks:
         if not self._targets:
             return
         for packet in self._source.demux([self._source.streams[index] for index in self._targets]):
+            assert packet.stream is not None
             index = packet.stream.index
             target = self._targets[index]
             if packet.is_discard and (packet.pts or 0) * packet.time_base < -_LEAD_IN:
@@ -143,7 +147,7 @@ class Tracks:
             elif packet.size:
                 yield from self._convert_subtitle(packet, target)
 
-    def _retime(self, packet: av.Packet) -> None:
+    def _retime(self, packet: Any) -> None:
         """Stretch a packet's times, and keep them rising as muxers demand."""
         index, unit = packet.stream.index, packet.time_base
         shift, last, end = self._clocks.get(index, (Fraction(0), None, self._shown_at(self._start)))
@@ -168,7 +172,7 @@ class Tracks:
 
     def _decoded(self, packet: Any) -> list[Any]:
         try:
-            return packet.decode() if packet.stream.type == "audio" else [packet.stream.decode2(packet)]
+            return packet.decode() if packet.stream.type == "audio" else [packet.stream.codec_context.decode2(packet)]
         except av.InvalidDataError:
             self._notices.add(
                 f"{packet.stream.type} track {packet.stream.index} has damaged packets, which are skipped"
@@ -185,4 +189,9 @@ class Tracks:
 
 
 def _tags(metadata: dict[str, str]) -> dict[str, str]:
-    return {key: value for key, value in metadata.items() if not _STALE.match(key)}
+    return {_as_utf8(key): _as_utf8(value) for key, value in metadata.items() if not _STALE.match(key)}
+
+
+def _as_utf8(text: str) -> str:
+    """PyAV 19 would pass on bytes of another encoding, which no container allows."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")

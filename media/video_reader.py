@@ -19,7 +19,7 @@ from .colour import planes_to_rgb
 from .limits import check_size
 from .notices import Notices
 from .planes import Planes, StoredFrame, colour_of, display_matrix, mastering_display
-from .survey import ends_inside_a_packet, is_repeat, main_video, open_input, survey
+from .survey import ends_inside_a_packet, exact, is_repeat, main_video, open_input, survey
 
 _REORDER_WINDOW = 8  # frames
 
@@ -33,7 +33,7 @@ class VideoReader:
         with open_input(self.path) as container:
             stream = main_video(container, self.path)
             check_size(self.path, stream.codec_context.width, stream.codec_context.height)
-            aspect = stream.sample_aspect_ratio or Fraction(1)
+            aspect = exact(stream.sample_aspect_ratio) or Fraction(1)
             if ends_inside_a_packet(container):
                 self.notices.add(f"{self.path} ends inside a packet, so it may be truncated")
         self.timing = survey(self.path)
@@ -86,7 +86,7 @@ class VideoReader:
         last_packet = last_frame = -math.inf
         with open_input(self.path) as container, suppress(av.FFmpegError):
             stream = main_video(container, self.path)
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             for packet in filterfalse(is_repeat, container.demux(stream)):
                 frames = packet.decode()
                 if packet.is_corrupt or any(frame.is_corrupt for frame in frames):

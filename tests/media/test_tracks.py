@@ -114,8 +114,10 @@ def test_sound_whose_last_frame_has_no_time_is_converted(tmp_path):
     assert onset == pytest.approx(0.5, abs=0.05) and end == pytest.approx(1, abs=0.05)
 
 
-def test_sound_that_an_edit_list_hides_stays_out_of_matroska(tmp_path):
-    source = make_video(tmp_path / "in.mp4", pan(25), rate=25, extras=[sound(start=-0.9, seconds=1.9)])
+@pytest.mark.parametrize("codec", ["aac", "libopus"])
+@pytest.mark.parametrize("hidden", [0.05, 0.9])
+def test_sound_that_an_edit_list_hides_stays_out_of_matroska(tmp_path, codec, hidden):
+    source = make_video(tmp_path / "in.mp4", pan(25), rate=25, extras=[sound(codec, 1 + hidden, start=-hidden)])
     interpolate_video(source, tmp_path / "out.mkv", blend)
     assert times_of(tmp_path / "out.mkv")[0] <= 0.1
     assert beep_of(tmp_path / "out.mkv")[0] == pytest.approx(0.5, abs=0.003)
@@ -159,3 +161,13 @@ def test_packets_under_a_millisecond_do_not_slow_the_sound(tmp_path, suffix):
     source = make_video(tmp_path / "in.mkv", pan(25), rate=25, extras=[as_short_as_truehds])
     interpolate_video(source, tmp_path / f"out.{suffix}", blend)
     assert beep_of(tmp_path / f"out.{suffix}")[0] == pytest.approx(0.5, abs=0.003)
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "mp4"])
+def test_tags_that_are_not_utf8_come_out_readable(film, tmp_path, suffix):
+    film.write_bytes(film.read_bytes().replace(b"A film", b"A f\xeflm").replace(b"Two", b"Tw\xf6"))
+    output = tmp_path / f"out.{suffix}"
+    interpolate_video(film, output, blend)
+    with av.open(str(output)) as container:
+        assert container.metadata["title"] == "A f\ufffdlm"
+    assert chapters_of(output) == [(0, "One"), (400, "Tw\ufffd")]
