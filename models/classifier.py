@@ -70,9 +70,13 @@ class StagedClassifier(nn.Module, ABC):
         like = next(self.parameters())
         self.num_classes = num_classes
         pool_type: Any = self.global_pool.pool_type if global_pool is None else global_pool
-        self.global_pool, self.head = create_classifier(
-            self.num_features, num_classes, pool_type, device=like.device, dtype=like.dtype
+        self.global_pool, head = create_classifier(
+            self.head_hidden_size, num_classes, pool_type, device=like.device, dtype=like.dtype
         )
+        self._set_head(head)
+
+    def _set_head(self, head: nn.Module) -> None:
+        self.head = head
 
     def reparameterize(self) -> None:
         """Merge every branch and fold BatchNorm, in place. Outputs in eval mode stay the same."""

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from timm.layers import DropPath, create_classifier
+from timm.layers import DropPath
 from torch import Tensor, nn
 
 from ..ops import DepthwiseConv3d
@@ -154,13 +154,8 @@ class ClipResNet(StagedClassifier):
     def head(self) -> nn.Module:  # type: ignore[override]
         return self.blocks[_HEAD]["proj"]
 
-    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        like = next(self.parameters())
-        self.num_classes = num_classes
-        pool_type: Any = self.global_pool.pool_type if global_pool is None else global_pool
-        self.global_pool, self.blocks[_HEAD]["proj"] = create_classifier(
-            self.head_hidden_size, num_classes, pool_type, device=like.device, dtype=like.dtype
-        )
+    def _set_head(self, head: nn.Module) -> None:
+        self.blocks[_HEAD]["proj"] = head
 
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
