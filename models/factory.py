@@ -49,9 +49,7 @@ def create_model(
         check_kernel_size(grow_to)  # before any download
     if checkpoint is not None:
         return accelerate(_from_checkpoint(name, checkpoint, grow_to, kwargs))
-    model = timm.create_model(name, pretrained, **kwargs)
-    if pretrained:
-        _report_adaptation(name, kwargs)
+    model = _pretrained(name, kwargs) if pretrained else timm.create_model(name, **kwargs)
     if grow_to is not None:
         grow_kernels(model, grow_to)
     return accelerate(model)
@@ -65,6 +63,21 @@ def load_model(checkpoint: str | os.PathLike[str] | Checkpoint) -> nn.Module:
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = read_checkpoint(checkpoint)
     return create_model(checkpoint.require_description().model_name, checkpoint=checkpoint).eval()
+
+
+def _pretrained(name: str, kwargs: dict[str, Any]) -> nn.Module:
+    try:
+        model = timm.create_model(name, pretrained=True, **kwargs)
+    except OSError as error:  # neither the Hub's messages nor urllib's say what was wanted
+        record = find_record(name)
+        address = record and (f"https://huggingface.co/{record.hf_hub_id}" if record.hf_hub_id else record.url)
+        origin = f" from {address}" if address else ""
+        raise OSError(
+            f"cannot fetch the weights of {name}{origin}: {' '.join(str(error).split()).rstrip('.')}. "
+            "A file that you downloaded yourself can be given as the checkpoint"
+        ) from error
+    _report_adaptation(name, kwargs)
+    return model
 
 
 def _from_checkpoint(name: str, checkpoint: Checkpoint, grow_to: int | None, kwargs: dict[str, Any]) -> nn.Module:

@@ -145,6 +145,25 @@ def test_a_download_is_unwrapped_and_checked_even_for_a_new_class_count(randomis
         models.create_model("unireplknet_a", pretrained=True, num_classes=7, **shape | {"depths": (1, 2)})
 
 
+@pytest.mark.parametrize(
+    ("name", "address"),
+    [
+        ("test_convnext.r160_in1k", " from https://huggingface.co/timm/test_convnext.r160_in1k"),
+        ("x3d_xs", r" from https://\S+/X3D_XS.pyth"),
+        ("hf-hub:owner/model", ""),
+    ],
+)
+def test_a_failed_download_names_the_weights(name, address, tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError("no route.\n\nTry again.")
+
+    monkeypatch.setattr(timm.models._hub, "hf_hub_download", offline)
+    monkeypatch.setattr(torch.hub, "urlopen", offline)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    with pytest.raises(OSError, match=rf"weights of {name}{address}: no route. Try again. A file .* checkpoint"):
+        models.create_model(name, pretrained=True)
+
+
 def test_slak_says_what_to_fetch():
     with pytest.raises(RuntimeError, match=r"1Iut2f5FMS_77jGPYoUJDQzDIXOsax1u4.*checkpoint="):
         models.create_model("slak_tiny", pretrained=True)
