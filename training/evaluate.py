@@ -39,11 +39,12 @@ def report(task: Task, metrics: dict[str, Any], folder: RunFolder | None) -> Non
     task.report_details(folder)
     if "unreadable" in metrics:
         logger.warning("unreadable samples, named above and left out: %d", metrics["unreadable"])
+    rate = metrics["samples_per_second"]
     logger.info(
-        "%s on %d samples, %.0f samples/s; backends: %s",
+        "%s on %d samples, %s samples/s; backends: %s",
         ", ".join(f"{name} {value:.4f}" for name, value in task.scores.items() if name != "samples"),
         metrics["samples"],
-        metrics["samples_per_second"],
+        f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}",  # a CPU takes seconds for a video
         ", ".join(metrics["backends"]) or "none",
     )
     if folder:

@@ -6,6 +6,7 @@ import pytest
 from widekernel.training import progress
 from widekernel.training.classification import Classification
 from widekernel.training.data.preprocessing import Preprocess
+from widekernel.training.evaluate import report
 from widekernel.training.train import train
 
 
@@ -19,6 +20,14 @@ def test_synthetic_pictures_are_made_once(quick, monkeypatch):
 
 def test_synthetic_data_takes_no_root(quick, refusal):
     assert "takes no data.root" in refusal("train", *quick, "data=synthetic")
+
+
+@pytest.mark.parametrize(("rate", "shown"), [(1587.4, "1587"), (9.99, "10"), (2.54, "2.5"), (0.0834, "0.083")])
+def test_a_slow_rate_is_not_reported_as_zero(rate, shown, caplog):
+    task = SimpleNamespace(scores={"top1": 1.0}, report_details=lambda folder: None)
+    with caplog.at_level("INFO", logger=report.__module__):
+        report(task, {"samples": 2, "samples_per_second": rate, "backends": []}, None)
+    assert f" {shown} samples/s" in caplog.text
 
 
 def test_the_steady_rate_leaves_out_start_up_and_validation(quick, monkeypatch):
