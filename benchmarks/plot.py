@@ -86,7 +86,7 @@ def _label_lines(axes: Axes, times: dict[str, Times]) -> None:
     for size, time, backend in sorted(ends, key=lambda end: end[1]):
         name, colour = LINES[backend]
         height = max(math.log(time / low, high / low), height + LABEL_GAP)
-        text = f"{name}, {time:.3g} ms" + f" at {size}" * (size < largest)
+        text = f"{name}, {float(f'{time:.3g}'):g} ms" + f" at {size}" * (size < largest)
         axes.text(1.01, height, text, transform=axes.transAxes, color=colour, va="center", weight="bold")
 
 

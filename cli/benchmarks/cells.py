@@ -24,7 +24,7 @@ class Target(NamedTuple):
         if self.peak_bytes is not None:
             return f"{self.peak_bytes / 1e9:.3g} GB"
         if self.times_torch is None:
-            return f"{self.milliseconds:.3g} ms"
+            return f"{float(f'{self.milliseconds:.3g}'):g} ms"  # 1000, not 1e+03
         return f"{1 / self.times_torch:.3g}x"
 
 

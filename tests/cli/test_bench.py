@@ -176,6 +176,10 @@ def test_rows_and_their_targets():
     assert s3.targets("cuda", "backward", "bf16", "contiguous")["custom"] == Target(0.75)
 
 
+def test_targets_are_shown_without_an_exponent():
+    assert [str(Target(time)) for time in (0.1275, 10.0, 1000.0)] == ["0.128 ms", "10 ms", "1000 ms"]
+
+
 @pytest.mark.parametrize(
     ("target", "details", "met"),
     [
