@@ -14,7 +14,7 @@ from widekernel.training.data.preprocessing import Preprocess
 from widekernel.training.seeding import seed_host
 from widekernel.training.train import train
 
-CONFIG = DataConfig("folder", None, 2, 0, None, None, min_crop_area=0.4, flip_probability=0.5)
+CONFIG = DataConfig("folder", None, 2, 0, image_size=None, crop_pct=None, min_crop_area=0.4, flip_probability=0.5)
 
 
 def settings(channels=3, interpolation="bicubic"):
