@@ -120,6 +120,10 @@ class TrainerConfig:
         require(self.devices > 0 or self.devices == -1, "trainer.devices", "positive, or -1 for all", self.devices)
         require(self.num_nodes > 0, "trainer.num_nodes", "positive", self.num_nodes)
 
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.num_nodes
+
 
 @dataclass
 class FitConfig(TrainerConfig):
@@ -146,6 +150,10 @@ class FitConfig(TrainerConfig):
         clip, minutes = self.gradient_clip_val, self.save_every_n_minutes
         require(clip is None or clip > 0, "trainer.gradient_clip_val", "positive or null", clip)
         require(minutes >= 0, "trainer.save_every_n_minutes", "0 or more", minutes)
+
+    @property
+    def syncs_batchnorm(self) -> bool:
+        return self.sync_batchnorm and self.ranks > 1
 
 
 @dataclass

@@ -27,7 +27,7 @@ def check_optimizer(name: str) -> None:
 def prepare_model(model: Any, config: TrainConfig) -> None:
     """Apply, in place, the settings that change how a model trains and leave its state dict as it is."""
     model.train()
-    if config.trainer.sync_batchnorm and config.trainer.devices * config.trainer.num_nodes > 1:
+    if config.trainer.syncs_batchnorm:
         convert_sync_batchnorm(model)  # Lightning's own conversion drops the activation of timm's BatchNormAct2d
     if config.model.grad_checkpointing:
         try:

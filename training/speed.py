@@ -31,7 +31,7 @@ def graph_obstacle(config: TrainConfig, on_cuda: bool, precision: str) -> str | 
         return "trainer.precision=16-mixed scales the loss before its backward pass, which a graph has already run"
     if config.model.grad_checkpointing:
         return "model.grad_checkpointing=true recomputes outside the graph"
-    if config.trainer.sync_batchnorm and config.trainer.devices * config.trainer.num_nodes > 1:
+    if config.trainer.syncs_batchnorm:
         return "trainer.sync_batchnorm=true waits for the other GPUs"
     return None
 
@@ -46,8 +46,7 @@ def suits_graph(config: TrainConfig, model: nn.Module) -> bool:
 
     On several GPUs, gradients could no longer be exchanged during the backward pass.
     """
-    one_device = config.trainer.devices * config.trainer.num_nodes == 1
-    return isinstance(model, StagedClassifier) and config.backend in _ON_OUR_KERNELS and one_device
+    return isinstance(model, StagedClassifier) and config.backend in _ON_OUR_KERNELS and config.trainer.ranks == 1
 
 
 class FastLoss:

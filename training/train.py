@@ -81,10 +81,10 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
 
 
 def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loaders]:
-    ranks = config.trainer.devices * config.trainer.num_nodes
-    if config.trainer.sync_batchnorm and ranks > 1 and not uses_cuda(config.trainer):
+    on_cuda = uses_cuda(config.trainer)
+    if config.trainer.syncs_batchnorm and not on_cuda:
         raise ValueError("trainer.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for the CPU")
-    obstacle = graph_obstacle(config, uses_cuda(config.trainer), config.trainer.precision)
+    obstacle = graph_obstacle(config, on_cuda, config.trainer.precision)
     if config.trainer.cuda_graph and obstacle:
         raise ValueError(f"cannot use trainer.cuda_graph=true: {obstacle}")
     weights = resume_from or config.model.checkpoint
