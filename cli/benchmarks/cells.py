@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...ops.layout import memory_format
+
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 LAYOUTS = ("contiguous", "channels_last")
 
@@ -82,4 +84,4 @@ class Cell:
 def in_layout(tensor: torch.Tensor, layout: str) -> torch.Tensor:
     if layout == "contiguous":
         return tensor
-    return tensor.contiguous(memory_format=torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d)
+    return tensor.contiguous(memory_format=memory_format(tensor.ndim, channels_last=True))

@@ -15,6 +15,7 @@ from torch.optim.swa_utils import update_bn
 
 from ... import models, ops
 from ...models.clips import CLIP_FORMATS, takes_clips
+from ...ops.layout import memory_format
 from ...training.speed import FastLoss
 from . import timing
 from .agreement import ERROR_BOUNDS, relative_error
@@ -124,7 +125,7 @@ class _Network:
             if isinstance(layer, (nn.Dropout, DropPath) if workload.compile else nn.Dropout):
                 layer.eval()
         if workload.layout == "channels_last":
-            self.model.to(memory_format=torch.channels_last_3d if workload.frames else torch.channels_last)
+            self.model.to(memory_format=memory_format(1 + len(image_shape), channels_last=True))
         self.parameters = list(self.model.parameters())
         self.images = in_layout(torch.randn(workload.batch_size, *image_shape, device=device), workload.layout)
         self.labels = torch.arange(workload.batch_size, device=device)
