@@ -120,7 +120,6 @@ class Classification(Task):
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__(model, description, config)
         self._channels_last = False
-        self._loss: FastLoss | None = None
         self.augment: BatchAugmentation | None = None
         if config and config.augmentation:
             means, deviations = description.preprocessing["mean"], description.preprocessing["std"]
@@ -133,21 +132,14 @@ class Classification(Task):
         self._channels_last = uses_channels_last(config, self.model, self.device, precision)
         graph = uses_graph(config, self.device, precision, by_default=suits_graph(config, self.model))
         objective = Objective(self.model, config.optimizer.label_smoothing)
-        self._loss = FastLoss(objective, config.data.batch_size, graph, config.trainer.compile)
-
-    def on_validation_start(self) -> None:
-        if self._loss:
-            self._loss.make_room()
-
-    def on_train_end(self) -> None:
-        self._loss = None
+        self.fast_loss = FastLoss(objective, config.data.batch_size, graph, config.trainer.compile)
 
     def compute_loss(self, batch: Batch) -> Tensor:
-        assert self._loss is not None
+        assert self.fast_loss is not None
         images, labels = self.augment(*batch) if self.augment else batch
         try:
             with self._explaining_sizes(images):
-                return self._loss(self._in_layout(images), labels)
+                return self.fast_loss(self._in_layout(images), labels)
         except ValueError as error:
             if len(images) == 1:  # BatchNorm on a 1x1 map
                 raise ValueError(f"data.batch_size=1 is too small for this model and image size: {error}") from error

@@ -14,9 +14,8 @@ from .data.generated_motion import Dice, generate
 from .data.interpolation import InterpolationData, TrainingCrops, read_data
 from .data.splitting import Purpose
 from .data.textures import make_textures, texture_side
-from .graphs import GraphedLoss
 from .loaders import Batch
-from .speed import uses_graph
+from .speed import FastLoss, uses_graph
 from .task import Setup, Task, build_model
 
 _TEXTURES = {"cuda": 1024, "other": 128}  # made anew for each epoch
@@ -37,25 +36,28 @@ def frame_scores(made: Tensor, truth: Tensor) -> dict[str, Tensor]:
 
 
 class Objective(nn.Module):
-    """The loss on crops of footage and `generated` more samples, whose known motion teaches a model that has one."""
+    """The loss on crops of footage and on generated samples, whose known motion teaches a model that has one."""
 
-    def __init__(self, model: nn.Module, textures: Tensor, generated: int) -> None:
+    def __init__(self, model: nn.Module, textures: Tensor, extra_generated: int) -> None:
         super().__init__()
-        self.model, self.textures, self.generated = model, textures, generated
+        self.model, self.textures, self.extra_generated = model, textures, extra_generated
 
-    def forward(self, footage: Tensor) -> Tensor:
+    def forward(self, batch: Tensor) -> Tensor:
+        """Each sample holds one triplet, or none if it is to be generated."""
+        footage = batch.flatten(0, 1)
+        generated = len(batch) - len(footage) + self.extra_generated
         frames, time = footage / 255, torch.full((len(footage),), 0.5, device=footage.device)
         any_time = isinstance(self.model, SepConvLite)
-        if self.generated:
+        if generated:
             with torch.autocast(footage.device.type, enabled=False):
-                made = generate(self.textures, self.generated, frames.shape[-1], Dice(frames.device), not any_time)
+                made = generate(self.textures, generated, frames.shape[-1], Dice(frames.device), not any_time)
             frames, time = torch.cat((made.frames, frames)), torch.cat((made.time, time))
         first, middle, second = frames.unbind(1)
         if not isinstance(self.model, SepConvLite):
             return _picture_loss(self.model(first, second), middle)
         estimate = self.model.estimate(first, second, time)
         loss = _picture_loss(estimate.frame, middle)
-        return loss + _MOTION_WEIGHT * _motion_loss(estimate.motions, made.motion) if self.generated else loss
+        return loss + _MOTION_WEIGHT * _motion_loss(estimate.motions, made.motion) if generated else loss
 
 
 def _picture_loss(made: Tensor, truth: Tensor) -> Tensor:
@@ -104,7 +106,6 @@ class Interpolation(Task):
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__(model, description, config)
         self._textures = torch.empty(0)
-        self._graph: GraphedLoss | None = None
 
     def on_train_epoch_start(self) -> None:
         crops = self.loaders.train_set
@@ -120,18 +121,15 @@ class Interpolation(Task):
 
     def compute_loss(self, batch: Batch) -> Tensor:
         assert self.config is not None
-        footage = batch.flatten(0, 1)
-        whole = len(batch) == self.config.data.batch_size
-        if self._graph and whole:
-            return self._graph(footage)
-        objective = Objective(self.model, self._textures, len(batch) - len(footage) + self.config.data.extra_generated)
-        if whole and uses_graph(self.config, self.device, str(self.trainer.precision), by_default=True):
-            self._graph = GraphedLoss(objective, [footage])
-            return self._graph(footage)
-        return objective(footage)
+        if self.fast_loss is None:  # not before the first epoch has made its textures
+            objective = Objective(self.model, self._textures, self.config.data.extra_generated)
+            graph = uses_graph(self.config, self.device, str(self.trainer.precision), by_default=True)
+            self.fast_loss = FastLoss(objective, self.config.data.batch_size, graph, compile=False)
+        return self.fast_loss(batch)
 
     def on_train_end(self) -> None:
-        self._graph, self._textures = None, torch.empty(0)
+        super().on_train_end()
+        self._textures = torch.empty(0)
 
     def score_batch(self, batch: Batch) -> dict[str, Tensor]:
         with torch.autocast(self.device.type, enabled=False):  # bf16 filters would cost decibels

@@ -17,6 +17,7 @@ from .loaders import Batch, Loaders, Samples
 from .optimization import create_optimizer, create_schedule
 from .ranks import gather
 from .run_folder import RunFolder
+from .speed import FastLoss
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Task(LightningModule):
         self.config = config  # None when only scoring
         self.scores: dict[str, float] = {}  # of the latest validation, with `samples`
         self.sample_values: dict[str, Tensor] = {}
+        self.fast_loss: FastLoss | None = None  # a subclass may set it for `compute_loss`
         self._scored: list[dict[str, Tensor]] = []
 
     @property
@@ -110,6 +112,13 @@ class Task(LightningModule):
         # Lightning's own clipping refuses every fused optimizer under autocast.
         if self.config and (limit := self.config.trainer.gradient_clip_val):
             nn.utils.clip_grad_norm_([value for group in optimizer.param_groups for value in group["params"]], limit)
+
+    def on_train_end(self) -> None:
+        self.fast_loss = None
+
+    def on_validation_start(self) -> None:
+        if self.fast_loss:
+            self.fast_loss.make_room()
 
     def validation_step(self, batch: Batch) -> None:
         if len(batch) > 0:

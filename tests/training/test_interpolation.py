@@ -84,12 +84,12 @@ def test_psnr_is_of_each_frame_rounded_to_8_bits():
 
 def test_a_few_steps_lower_the_loss(textures):
     torch.manual_seed(0)
-    objective = Objective(models.create_model("sepconv_lite"), textures, generated=2)
+    objective = Objective(models.create_model("sepconv_lite"), textures, extra_generated=1)
     optimizer, losses = torch.optim.Adam(objective.parameters(), 3e-4), []
     for _ in range(8):
         torch.manual_seed(0)
         optimizer.zero_grad()
-        losses.append(objective(torch.empty(0, 3, 3, 32, 32, dtype=torch.uint8)))
+        losses.append(objective(torch.empty(1, 0, 3, 3, 32, 32, dtype=torch.uint8)))
         losses[-1].backward()
         optimizer.step()
     assert all(parameter.grad.any() for parameter in objective.parameters())
@@ -120,8 +120,8 @@ def test_scores_the_bundled_weights_on_middlebury(footage):
 
 
 def test_a_model_that_makes_only_midpoints_trains_too(textures):
-    objective = Objective(models.create_model("sepconv_plus"), textures, generated=1)
-    objective(torch.empty(0, 3, 3, 32, 32, dtype=torch.uint8)).backward()
+    objective = Objective(models.create_model("sepconv_plus"), textures, extra_generated=0)
+    objective(torch.empty(1, 0, 3, 3, 32, 32, dtype=torch.uint8)).backward()
     assert all(parameter.grad.any() for parameter in objective.parameters())
 
 
