@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..layout import memory_format
 from . import nvrtc
 from .arguments import Arguments
 from .errors import KernelError
@@ -16,7 +17,6 @@ from .plan import Card, Gpu, Launch, Variant
 
 OLDEST_ARCHITECTURE = 80
 _PREPARED_LAUNCHES = 4096
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def gpu_for(device: torch.device) -> Gpu:
@@ -67,7 +67,7 @@ class CudaGpu:
         self._prepared = functools.lru_cache(_PREPARED_LAUNCHES)(self._prepare)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> torch.Tensor:
-        layout = _CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
+        layout = memory_format(len(shape), channels_last)
         return torch.empty(shape, dtype=dtype, device=self._device, memory_format=layout)
 
     def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
