@@ -7,13 +7,12 @@ hooks, FLOP counters, SyncBatchNorm and frozen norms all meet the plain layers.
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from timm.layers import DropPath
 from torch import Tensor, nn
 
-from ..ops import layout
 from ..ops.modes import is_eager
 from ..ops.norm import eager as fused
+from . import matrix_product
 
 _ACTIVATIONS: dict[type, str] = {type(None): "none", nn.Identity: "none", nn.ReLU: "relu", nn.GELU: "gelu"}
 
@@ -54,11 +53,15 @@ def run_with_tail(layer: Any, x: Tensor, tail: Tail) -> Tensor:
     return tail.apply(layer(x))
 
 
-def convolve(conv: Any, x: Tensor) -> Tensor:
-    """`conv(x)`. As a matrix product, a 1x1 layer adds its bias without another pass over the output."""
-    if is_eager(x) and _is_pointwise(conv) and _suits_matrix_product(x) and x.shape[1] == conv.in_channels:
-        return F.linear(x.permute(0, 2, 3, 1), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
-    return conv(x)
+def convolve(conv: Any, norm: Any, x: Tensor, tail: Tail) -> Tensor:
+    """`tail.apply(norm(conv(x)))`."""
+    if not (is_eager(x) and matrix_product.can_run(conv, x) and _is_unobserved(conv)):
+        return run_with_tail(norm, conv(x), tail)
+    folded = type(norm) is nn.Identity and _is_unobserved(norm) and conv.bias is not None
+    only_relu = tail.residual is None and tail.drop_path is None and _fusable_activation(tail) == "relu"
+    if folded and only_relu and not torch.is_grad_enabled():
+        return matrix_product.convolve(conv, x, relu=True)
+    return run_with_tail(norm, matrix_product.convolve(conv, x), tail)
 
 
 def _is_unobserved(layer: Any) -> bool:
@@ -79,17 +82,3 @@ def _kept_samples(drop_path: Any, x: Tensor) -> Tensor | None:
     """The factors by which `drop_path` would multiply, from the same random numbers."""
     drops = drop_path is not None and drop_path.training and drop_path.drop_prob
     return drop_path(x.new_ones((len(x), 1, 1, 1))) if drops else None
-
-
-def _is_pointwise(conv: Any) -> bool:
-    return (
-        type(conv) is nn.Conv2d
-        and (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
-        and _is_unobserved(conv)
-    )
-
-
-def _suits_matrix_product(x: Tensor) -> bool:
-    """Not in fp32, where PyTorch lets convolutions use tensor cores but not products."""
-    sixteen_bits = x.is_cuda and (x.itemsize == 2 or torch.is_autocast_enabled("cuda"))
-    return sixteen_bits and x.dim() == 4 and layout.is_channels_last(x.shape, x.stride())

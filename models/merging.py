@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..ops import DepthwiseConv2d
-from .fusion import Tail, TakesTail, convolve, run_with_tail
+from .fusion import Tail, TakesTail, convolve
 
 
 class Mergeable(nn.Module, ABC):
@@ -96,10 +96,9 @@ class ConvBn(Mergeable, TakesTail):
         self.act = nn.ReLU(inplace=True) if relu else None
 
     def _run(self, x: Tensor, tail: Tail) -> Tensor:
-        y = convolve(self.conv, x)
         if self.act is None:
-            return run_with_tail(self.bn, y, tail)
-        return tail.apply(run_with_tail(self.bn, y, Tail(self.act)))
+            return convolve(self.conv, self.bn, x, tail)
+        return tail.apply(convolve(self.conv, self.bn, x, Tail(self.act)))
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}conv.bias" in keys

@@ -14,6 +14,7 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages, stochastic_depth_rates
+from .fusion import Tail, run_with_tail
 from .merging import ConvBn, Mergeable, add_branch
 from .records import on_drive, weight_record
 
@@ -40,8 +41,8 @@ class CrossedStrips(Mergeable):
         self.small_conv: ConvBn | None = branch(STRIP_WIDTH, STRIP_WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.LoRA1(x) + self.LoRA2(x)
-        return y if self.small_conv is None else y + self.small_conv(x)
+        y = run_with_tail(self.LoRA2, x, Tail(residual=self.LoRA1(x)))
+        return y if self.small_conv is None else run_with_tail(self.small_conv, x, Tail(residual=y))
 
     def side_branches(self) -> list[nn.Module]:
         return [self.small_conv.conv] if self.small_conv else []

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..ops import DepthwiseConv2d
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages, stochastic_depth_rates
+from .fusion import NO_TAIL, Tail, run_with_tail
 from .merging import Mergeable, add_branch, fold_norm
 from .records import weight_record
 
@@ -51,9 +52,9 @@ class DilatedBranches(Mergeable):
             self.branch_names.append((conv, norm))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.origin_bn(self.lk_origin(x))
+        y = run_with_tail(self.origin_bn, self.lk_origin(x), NO_TAIL)
         for conv, norm in self.branch_names:
-            y = y + getattr(self, norm)(getattr(self, conv)(x))
+            y = run_with_tail(getattr(self, norm), getattr(self, conv)(x), Tail(residual=y))
         return y
 
     def side_branches(self) -> list[nn.Module]:
@@ -129,7 +130,8 @@ class Block(Mergeable):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.pwconv2(self.act(self.pwconv1(self.se(self.norm(self.dwconv(x))))))
+        y = run_with_tail(self.norm, self.dwconv(x), NO_TAIL)
+        y = self.pwconv2(self.act(self.pwconv1(self.se(y))))
         return x + self.drop_path(y if self.gamma is None else self.gamma[:, None, None] * y)
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:

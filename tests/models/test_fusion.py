@@ -7,10 +7,11 @@ import torch
 from accuracy import relative_error
 from emulator import CARDS, EmulatedGpu
 from timm.layers import freeze_batch_norm_2d
+from timm.utils import reparameterize_model
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from widekernel import models, ops
-from widekernel.models import fusion
+from widekernel.models import fusion, matrix_product
 from widekernel.ops.norm import cuda, eager
 
 NORMS = 13  # in the network below
@@ -128,15 +129,73 @@ def test_contiguous_input_other_backends_and_watched_calls_are_not_fused(network
     assert not fused_calls
 
 
-def test_a_pointwise_layer_as_a_matrix_product(device, monkeypatch):
+@pytest.mark.parametrize(("name", "norms"), [("slak_nano", 3), ("unireplknet_mini", 5)])
+def test_other_families_fuse_their_branches(name, norms, device, fused_calls, randomised):
+    torch.manual_seed(0)
+    model = randomised(models.create_model(name, widths=(8,), depths=(1,), kernel_sizes=(7,))).to(device).train()
+    assert_as_plain_pytorch(model, device)
+    assert len(fused_calls) == norms
+
+
+@pytest.fixture
+def products(device, monkeypatch):
+    """Whether each matrix product took a ReLU."""
+    calls, convolve = [], matrix_product.convolve
+
+    def counted(conv, x, relu=False):
+        calls.append(relu)
+        return convolve(conv, x, relu)
+
+    monkeypatch.setattr(matrix_product, "convolve", counted)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if device == "cpu":
-        monkeypatch.setattr(fusion, "_suits_matrix_product", lambda x: True)
-    conv = nn.Conv2d(8, 24, 1).to(device)
-    x = torch.randn(2, 8, 5, 7).to(device, memory_format=torch.channels_last)
+        monkeypatch.setattr(matrix_product, "_suits", lambda x: True)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "is_product"),
+    [
+        ((8, 24, 1), {}, True),
+        ((3, 32, 3, 2, 1), {}, True),
+        ((2, 32, (3, 5), (1, 3), (1, 2)), {}, True),
+        ((8, 24, 1, 2), {}, True),
+        ((8, 24, 3, 1, 1), {}, False),
+        ((3, 32, 3), {"padding": "same"}, False),
+        ((3, 32, 3, 1, 1), {"padding_mode": "reflect"}, False),
+        ((3, 32, 3, 1, 1), {"dilation": 2}, False),
+        ((8, 24, 1), {"groups": 2}, False),
+    ],
+    ids=str,
+)
+def test_dense_layers_as_matrix_products(arguments, options, is_product, device, products):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(*arguments, **options).to(device)
+    x = torch.randn(2, conv.in_channels, 6, 7).to(device, memory_format=torch.channels_last).requires_grad_()
     with torch.autocast(device, torch.bfloat16):
-        got = fusion.convolve(conv, x)
-    assert "Permute" in got.grad_fn.name() and got.is_contiguous(memory_format=torch.channels_last)
-    assert relative_error(got, conv(x)) < 8e-3
+        got = fusion.convolve(conv, nn.Identity(), x, fusion.NO_TAIL)
+        with torch.no_grad():
+            rectified = fusion.convolve(conv, nn.Identity(), x, fusion.Tail(nn.ReLU()))
+    want = conv(x)
+    assert products == [False, True] * is_product
+    assert got.is_contiguous(memory_format=torch.channels_last) or not is_product
+    assert relative_error(got, want) < 8e-3 and relative_error(rectified, want.relu()) < 8e-3
+    gradients = [torch.autograd.grad(y.float().square().sum(), (x, *conv.parameters())) for y in (got, want)]
+    assert all(relative_error(*pair) < 8e-3 for pair in zip(*gradients, strict=True))
+
+
+def test_a_merged_network_keeps_its_gradients_and_takes_relu_into_products_without_them(network, device, products):
+    merged = reparameterize_model(network.eval())
+    images = torch.randn(2, 3, 20, 20).to(device, memory_format=torch.channels_last).requires_grad_()
+    want = merged(images.contiguous())
+    with torch.autocast(device, torch.float16):
+        products.clear()
+        tracked = merged(images)
+        assert products and not any(products)
+        with torch.no_grad():
+            untracked = merged(images)
+    assert any(products) and torch.autograd.grad(tracked.sum(), images)[0].any()
+    assert max(relative_error(tracked, want), relative_error(untracked, want)) < 5e-3
 
 
 @pytest.mark.gpu
