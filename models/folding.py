@@ -50,7 +50,7 @@ def merge_for_inference(model: nn.Module, example: Tensor) -> nn.Module:
             step(attempt)
             with torch.no_grad():
                 error = difference(attempt(example), want)
-        except (RuntimeError, AssertionError, AttributeError) as failure:  # timm's, on kernels that have grown
+        except (RuntimeError, AssertionError, AttributeError, ValueError) as failure:  # grown or pruned kernels
             logger.warning("cannot %s in this model, so that step is left out: %s", purpose, failure)
             continue
         if error <= TOLERANCE:

@@ -64,6 +64,14 @@ def convolve(conv: Any, norm: Any, x: Tensor, tail: Tail) -> Tensor:
     return run_with_tail(norm, matrix_product.convolve(conv, x), tail)
 
 
+def feed_forward(first: Any, act: Any, second: Any, x: Tensor) -> Tensor:
+    """`second(act(first(x)))`."""
+    unobserved = is_eager(x) and _is_unobserved(first) and _is_unobserved(second)
+    if unobserved and matrix_product.gains_from_aligning(first, second, x) and _fusable_activation(Tail(act)):
+        return matrix_product.aligned_feed_forward(first, act, second, x)
+    return second(act(first(x)))
+
+
 def _is_unobserved(layer: Any) -> bool:
     hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
     replaced = "forward" in vars(layer) or layer._compiled_call_impl is not None

@@ -14,7 +14,7 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages, stochastic_depth_rates
-from .fusion import Tail, run_with_tail
+from .fusion import Tail, feed_forward, run_with_tail
 from .merging import ConvBn, Mergeable, add_branch
 from .records import on_drive, weight_record
 
@@ -74,7 +74,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.large_kernel(x).permute(0, 2, 3, 1)
-        y = self.gamma * self.pwconv2(self.act(self.pwconv1(self.norm(y))))
+        y = self.gamma * feed_forward(self.pwconv1, self.act, self.pwconv2, self.norm(y))
         return x + self.drop_path(y.permute(0, 3, 1, 2))
 
 

@@ -65,12 +65,12 @@ class DilatedBranches(Mergeable):
 
     def reparameterize(self) -> None:
         self.origin_bn = fold_norm(self.lk_origin, self.origin_bn)
-        for conv, norm in self.branch_names:
+        for conv, norm in list(self.branch_names):
             fold_norm(getattr(self, conv), getattr(self, norm))
             add_branch(self.lk_origin, getattr(self, conv))
             delattr(self, conv)
             delattr(self, norm)
-        self.branch_names = []
+            self.branch_names.remove((conv, norm))  # at once, in case the next branch is refused
 
 
 class SqueezeExcite(nn.Module):

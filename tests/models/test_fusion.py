@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from accuracy import relative_error
 from emulator import CARDS, EmulatedGpu
 from timm.layers import freeze_batch_norm_2d
@@ -149,7 +150,7 @@ def products(device, monkeypatch):
     monkeypatch.setattr(matrix_product, "convolve", counted)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if device == "cpu":
-        monkeypatch.setattr(matrix_product, "_suits", lambda x: True)
+        monkeypatch.setattr(matrix_product, "_is_in_sixteen_bits", lambda x: True)
     return calls
 
 
@@ -182,6 +183,36 @@ def test_dense_layers_as_matrix_products(arguments, options, is_product, device,
     assert relative_error(got, want) < 8e-3 and relative_error(rectified, want.relu()) < 8e-3
     gradients = [torch.autograd.grad(y.float().square().sum(), (x, *conv.parameters())) for y in (got, want)]
     assert all(relative_error(*pair) < 8e-3 for pair in zip(*gradients, strict=True))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_products_gradient_has_the_weights_strides_and_other_backends_stay_plain(layout, device, products):
+    conv = nn.Conv2d(8, 24, 1).to(device, memory_format=layout)
+    x = torch.randn(2, 8, 6, 7).to(device, memory_format=torch.channels_last)
+    for backend in ("torch", "cudnn", "custom"):
+        assert not products
+        with torch.autocast(device, torch.bfloat16), ops.use_backend(backend):
+            y = fusion.convolve(conv, nn.Identity(), x, fusion.NO_TAIL)
+    y.float().square().sum().backward()
+    assert products and conv.weight.grad.stride() == conv.weight.stride()
+
+
+@pytest.mark.parametrize(("widths", "hidden"), [((9, 36, 9), 40), ((12, 48, 12), 48), ((8, 33, 8), 40)], ids=str)
+def test_odd_widths_are_filled_up_unless_a_hook_would_see_it(widths, hidden, device, products, monkeypatch):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(*widths[:2]), nn.GELU(), nn.Linear(*widths[1:])).to(device)
+    x = torch.randn(2, 5, widths[0], device=device, requires_grad=True)
+    want, shapes, linear = layers(x), [], F.linear
+    monkeypatch.setattr(F, "linear", lambda *operands: shapes.append(operands[1].shape) or linear(*operands))
+    with torch.autocast(device, torch.float16):
+        got = fusion.feed_forward(*layers, x)
+        layers[1].register_forward_hook(lambda *arguments: None)
+        fusion.feed_forward(*layers, x)
+    outer = 8 if widths[0] == 8 else 16
+    assert shapes == [(hidden, outer), (outer, hidden), layers[0].weight.shape, layers[2].weight.shape]
+    gradients = [torch.autograd.grad(y.float().square().sum(), (x, *layers.parameters())) for y in (got, want)]
+    assert all(relative_error(*pair) < 2e-3 for pair in ((got, want), *zip(*gradients, strict=True)))
+    assert all(gradient.is_contiguous() for gradient in gradients[0])
 
 
 def test_a_merged_network_keeps_its_gradients_and_takes_relu_into_products_without_them(network, device, products):
