@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from timm.layers import Conv2dSame, to_2tuple
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from ..ops import DepthwiseConv2d
 from .fusion import Tail, TakesTail, convolve
@@ -39,14 +38,29 @@ def match_merged_form(state_dict: dict[str, Tensor], model: nn.Module) -> dict[s
 
 def is_plain_convolution(layer: nn.Module) -> bool:
     """Whether `layer` convolves with its weight as it stands, unlike one that standardises or masks it first."""
-    if not isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) or parametrize.is_parametrized(layer):
+    if not isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) or _recomputes_parameters(layer):
         return False
     return isinstance(layer, Conv2dSame) or type(layer).forward.__module__ == nn.Conv2d.__module__
+
+
+def _recomputes_parameters(layer: nn.Module) -> bool:
+    """Pruning, parametrizations and `weight_norm` all take a parameter's name for a tensor made on every call."""
+    return not {"weight", "bias"} <= layer._parameters.keys()
+
+
+def check_can_absorb(layer: nn.Module) -> None:
+    """Merging changes weights in place, which any other layer would lose without a sign."""
+    if not (is_plain_convolution(layer) or (type(layer) is nn.Linear and not _recomputes_parameters(layer))):
+        raise ValueError(
+            f"cannot merge into a {type(layer).__name__} that is pruned, parametrized or wrapped; make its weight "
+            "permanent first, as torch.nn.utils.prune.remove and parametrize.remove_parametrizations do"
+        )
 
 
 @torch.no_grad()
 def fold_norm(layer: Any, bn: Any) -> nn.Identity:
     """Fold the BatchNorm that follows a convolution or linear layer into it, and return the norm's replacement."""
+    check_can_absorb(layer)
     if not isinstance(bn, nn.Identity):
         scale, shift = _scale_and_shift(bn)
         weight = layer.weight

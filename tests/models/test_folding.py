@@ -2,8 +2,11 @@ import pytest
 import timm
 import torch
 from accuracy import relative_error
+from timm.utils import reparameterize_model
 from torch import nn
-from widekernel import models
+from torch.nn.utils import prune
+from torch.nn.utils.parametrizations import weight_norm
+from widekernel import models, ops
 from widekernel.models.folding import count_norms
 
 
@@ -50,3 +53,22 @@ def test_a_merge_that_goes_wrong_is_left_out_and_reported(randomised, images, ca
     merged = models.merge_for_inference(model, images)
     assert count_norms(merged) == 0 and relative_error(merged(images), model(images)) < 2e-5
     assert "merge branches" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["replknet_nano", "slak_nano", "unireplknet_mini", "x3d_nano"])
+@pytest.mark.parametrize(
+    "recompute", [lambda layer: prune.l1_unstructured(layer, "weight", 0.4), weight_norm], ids=["pruned", "normed"]
+)
+@torch.no_grad()
+def test_a_weight_that_is_made_on_every_call_is_not_merged_into(name, recompute, randomised):
+    model = randomised(models.create_model(name)).eval()
+    recompute([layer for layer in model.modules() if isinstance(layer, (ops.DepthwiseConv2d, ops.DepthwiseConv3d))][-1])
+    images = torch.randn(1, 3, *[2] * name.startswith("x3d"), 32, 32)
+    want, keys = model(images), list(model.state_dict())
+    with pytest.raises(ValueError, match="pruned, parametrized"):
+        model.reparameterize()
+    assert list(model.state_dict()) == keys
+    with pytest.raises(ValueError, match="pruned, parametrized"):
+        reparameterize_model(model, inplace=True)  # goes layer by layer
+    for each in (model, models.merge_for_inference(model, images)):
+        torch.testing.assert_close(each(images), want, rtol=1e-4, atol=1e-5)
