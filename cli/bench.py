@@ -6,13 +6,13 @@ import functools
 import math
 import re
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import ops
+from ..ops.modes import cudnn_settings
 from .arguments import Parser, positive_count
 from .benchmarks import rows, table, timing, tuning
 from .benchmarks.cells import DTYPES, LAYOUTS, Cell
@@ -56,7 +56,10 @@ def main(argv: list[str]) -> int:
         **describe_environment(device, options.commit),
         "method": {**suite.method, "cudnn_benchmark": options.cudnn_benchmark, "tf32": False},
     }
-    with _pytorch_settings(device, options.cudnn_benchmark):
+    with (
+        cudnn_settings(tf32=False, benchmark=options.cudnn_benchmark),  # TF32 misses fp32's error bound
+        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+    ):
         tuned_well = [tuning.tune_and_report(row, dtype, device) for row, dtype in suite.tunes]
         cells = _run(suite, header, options.output)
     return int(
@@ -91,18 +94,6 @@ def _device(name: str | None) -> torch.device:
     if index >= torch.cuda.device_count():
         raise ValueError(f"there is no device {name}")
     return torch.device("cuda", index)
-
-
-@contextlib.contextmanager
-def _pytorch_settings(device: torch.device, cudnn_benchmark: bool) -> Iterator[None]:
-    cudnn = torch.backends.cudnn
-    previous = cudnn.benchmark, cudnn.allow_tf32
-    cudnn.benchmark, cudnn.allow_tf32 = cudnn_benchmark, False  # TF32 misses fp32's error bound
-    try:
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            yield
-    finally:
-        cudnn.benchmark, cudnn.allow_tf32 = previous
 
 
 def _sizes(text: str) -> tuple[int, ...]:

@@ -2,12 +2,14 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..ops import backends
+from ..ops.modes import cudnn_settings
 
 
 class CapturedCall:
@@ -57,13 +59,7 @@ def capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterato
             gc.enable()
 
 
-@contextmanager
-def _cudnn_search() -> Iterator[None]:
-    """PyTorch would reuse the eager calls' guesses. It files them under `allow_tf32`, which fp16 layers ignore."""
-    cudnn = torch.backends.cudnn
-    previous = cudnn.benchmark, cudnn.allow_tf32
-    cudnn.benchmark, cudnn.allow_tf32 = True, not cudnn.allow_tf32
-    try:
-        yield
-    finally:
-        cudnn.benchmark, cudnn.allow_tf32 = previous
+def _cudnn_search() -> AbstractContextManager[None]:
+    """PyTorch would reuse the eager calls' guesses. It files them under the TF32 setting, which fp16 layers ignore."""
+    cudnn: Any = torch.backends.cudnn
+    return cudnn_settings(tf32=cudnn.conv.fp32_precision != "tf32", benchmark=True)

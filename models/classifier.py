@@ -10,7 +10,7 @@ from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from .loading import filter_pretrained
-from .merging import Mergeable
+from .merging import Mergeable, check_can_absorb
 
 LAYER_NORM_EPS = 1e-6
 
@@ -80,9 +80,12 @@ class StagedClassifier(nn.Module, ABC):
 
     def reparameterize(self) -> None:
         """Merge every branch and fold BatchNorm, in place. Outputs in eval mode stay the same."""
-        for layer in list(self.modules()):
-            if isinstance(layer, Mergeable):
-                layer.reparameterize()
+        mergeable = [layer for layer in self.modules() if isinstance(layer, Mergeable)]
+        for part in nn.ModuleList(mergeable).modules():  # refuse before anything has changed
+            if isinstance(part, (nn.Conv2d, nn.Conv3d, nn.Linear)):
+                check_can_absorb(part)
+        for layer in mergeable:
+            layer.reparameterize()
 
     def forward_intermediates(
         self,

@@ -1,9 +1,10 @@
 """Where a trained model runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
+
+from ..ops.modes import cudnn_settings
 
 
 def usable_device(device: torch.device | str | None) -> torch.device:
@@ -20,12 +21,6 @@ def usable_device(device: torch.device | str | None) -> torch.device:
     return chosen
 
 
-@contextmanager
-def true_float32() -> Iterator[None]:
+def true_float32() -> AbstractContextManager[None]:
     """By default cuDNN rounds fp32 operands to ten bits, so that a GPU and a CPU can rank close classes differently."""
-    previous = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = previous
+    return cudnn_settings(tf32=False)

@@ -14,6 +14,7 @@ from .recomputation import wrap_enclosing_checkpoints
 from .runtime.errors import KernelError
 
 BACKENDS = ("auto", "custom", "cudnn", "torch")
+WITH_OUR_KERNELS = ("auto", "custom")
 
 
 class Decision(NamedTuple):

@@ -1,6 +1,7 @@
-"""The modes of PyTorch that change how an operator must run: autocast, transforms, export and dispatch modes."""
+"""The modes of PyTorch that change how an operator must run: autocast, TF32, transforms, export, dispatch modes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -37,6 +38,28 @@ def register_autocast(library: torch.library.Library, operator: Any) -> None:
 
     for device_type in ("cpu", "cuda", "mps", "xpu"):
         register(device_type)
+
+
+@contextmanager
+def cudnn_settings(*, tf32: bool, benchmark: bool | None = None) -> Iterator[None]:
+    """Sets both of PyTorch's TF32 switches. Parts of it read the older, which raises while the two disagree."""
+    cudnn: Any = torch.backends.cudnn
+    wanted = (
+        (cudnn, "benchmark", cudnn.benchmark if benchmark is None else benchmark),
+        (cudnn, "allow_tf32", tf32),
+        (cudnn.conv, "fp32_precision", "tf32" if tf32 else "ieee"),
+    )
+    changes = []
+    for owner, name, value in wanted:
+        with suppress(RuntimeError):
+            changes.append((owner, name, value, getattr(owner, name)))
+    try:
+        for owner, name, value, _ in changes:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, name, _, previous in changes:
+            setattr(owner, name, previous)
 
 
 def is_transformed() -> bool:

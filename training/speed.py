@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from ..models.classifier import StagedClassifier
 from ..models.memory import is_out_of_memory
+from ..ops.backends import WITH_OUR_KERNELS
 from .config import TrainConfig
 from .graphs import GraphedLoss
 
 logger = logging.getLogger(__name__)
-
-_ON_OUR_KERNELS = ("auto", "custom")
 
 
 def uses_channels_last(config: TrainConfig, model: nn.Module, device: torch.device, precision: str) -> bool:
@@ -21,7 +20,7 @@ def uses_channels_last(config: TrainConfig, model: nn.Module, device: torch.devi
     if config.trainer.channels_last is not None:
         return config.trainer.channels_last
     gains = isinstance(model, StagedClassifier) and model.gains_from_channels_last
-    return gains and device.type == "cuda" and "16" in precision and config.backend in _ON_OUR_KERNELS
+    return gains and device.type == "cuda" and "16" in precision and config.backend in WITH_OUR_KERNELS
 
 
 def graph_obstacle(config: TrainConfig, on_cuda: bool, precision: str) -> str | None:
@@ -46,7 +45,7 @@ def suits_graph(config: TrainConfig, model: nn.Module) -> bool:
 
     On several GPUs, gradients could no longer be exchanged during the backward pass.
     """
-    return isinstance(model, StagedClassifier) and config.backend in _ON_OUR_KERNELS and config.trainer.ranks == 1
+    return isinstance(model, StagedClassifier) and config.backend in WITH_OUR_KERNELS and config.trainer.ranks == 1
 
 
 class FastLoss:

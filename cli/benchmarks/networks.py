@@ -34,7 +34,7 @@ _TRAINING_TARGETS = {
     ("x3d_m", 16, 16): Target(times_torch=1 / 1.5),
     ("replknet3d_31b", 4, 16): Target(times_torch=1 / 5),
 }
-# Of RepLKNet-31B with a CUDA graph, by mode and batch size.
+# Of RepLKNet-31B channels-last with a CUDA graph, as train.py and FastInference run it, by mode and batch size.
 _GRAPH_TARGETS = {("training", 64): Target(45), ("inference", 64): Target(9), ("inference", 1): Target(2)}
 
 METHOD = (
@@ -63,7 +63,7 @@ class Workload(NamedTuple):
 
     def targets(self, device: str) -> dict[str, Target]:
         target = _TRAINING_TARGETS.get((self.model, self.batch_size, self.frames)) if self.mode == "training" else None
-        if self.model == "replknet_31b" and self.cuda_graph:
+        if self.model == "replknet_31b" and self.cuda_graph and self.layout == "channels_last":
             target = _GRAPH_TARGETS.get((self.mode, self.batch_size))
         if target is None or (device, self.image_size, self.dtype) != ("cuda", 224, "bf16"):
             return {}

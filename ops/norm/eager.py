@@ -34,7 +34,7 @@ def can_run(norm: Any, input: Tensor, residual: Tensor | None = None) -> bool:
         all(_is_like(vector, (channels,), torch.float32, input.device) and vector.is_contiguous() for vector in vectors)
         and _is_like(norm.num_batches_tracked, (), torch.int64, input.device)
         and (residual is None or _is_like(residual, input.shape, input.dtype, input.device))
-        and backends.requested(None) in ("auto", "custom")
+        and backends.requested(None) in backends.WITH_OUR_KERNELS
     )
 
 

@@ -232,14 +232,14 @@ def test_timm_model_under_autocast(run):
 
 
 def test_model_that_disagrees_fails(run, monkeypatch):
-    real = ops.DepthwiseConv2d.forward
+    real = ops.DepthwiseConv2d._conv_forward
 
-    def mirrored_on_custom(layer, input):
+    def mirrored_on_custom(*arguments):
         with ops.record_backends() as ran:
-            output = real(layer, input)
+            output = real(*arguments)
         return output.flip(-1) if "custom" in ran else output
 
-    monkeypatch.setattr(ops.DepthwiseConv2d, "forward", mirrored_on_custom)
+    monkeypatch.setattr(ops.DepthwiseConv2d, "_conv_forward", mirrored_on_custom)
     outcome = run(f"--models replknet_nano {TINY_MODEL} --modes inference")
     custom, baseline = outcome.results
     assert outcome.status == 1 and "failure" not in baseline

@@ -59,3 +59,15 @@ def test_bad_arguments_are_named(nano, images):
     ):
         with pytest.raises((ValueError, TypeError), match=cause):
             call()
+
+
+@pytest.mark.parametrize("precision", [None, "ieee", "tf32"])
+def test_either_of_pytorchs_tf32_switches_may_be_in_use(precision, nano, images, device, monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "allow_tf32", precision != "tf32")
+    if precision:
+        cudnn.conv.fp32_precision = precision  # restoring the other switch undoes this
+    with true_float32():
+        assert cudnn.conv.fp32_precision == "ieee" and (precision or not cudnn.allow_tf32)
+    assert models.FastInference(nano.to(device), images.to(device))(images).isfinite().all()
+    assert cudnn.conv.fp32_precision == (precision or "tf32") and (precision or cudnn.allow_tf32)
