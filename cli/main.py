@@ -1,6 +1,8 @@
 """The `widekernel` command: hands the arguments to `cli/<subcommand>.py` and reports its errors."""
 
 import importlib
+import os
+import select
 import sys
 
 from ..media.terminal import printable_lines
@@ -23,6 +25,15 @@ def _usage() -> str:
     return f"usage: widekernel COMMAND [ARGUMENTS]\n\n{rows}\n\n`widekernel COMMAND --help` lists the arguments."
 
 
+def _reader_left() -> bool:
+    """Whether the broken pipe is standard output, as after `| head`, and not one to a worker or a file."""
+    if not hasattr(select, "poll"):
+        return False
+    pipe = select.poll()
+    pipe.register(1, select.POLLERR)
+    return bool(pipe.poll(0))
+
+
 def main(argv: list[str] | None = None) -> int:
     """Run one subcommand and return its exit status. `WIDEKERNEL_TRACEBACK=1` shows where an error came from."""
     argv = sys.argv[1:] if argv is None else argv
@@ -38,11 +49,16 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     try:
         # Imported late, so that no subcommand waits for another one's libraries.
-        return importlib.import_module(f".{name}", __package__).main(arguments) or 0
+        status = importlib.import_module(f".{name}", __package__).main(arguments) or 0
+        print(end="", flush=True)  # a failure to write would otherwise come at exit, past the handlers
+        return status
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
     except USER_ERRORS as error:
+        if isinstance(error, BrokenPipeError) and _reader_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more at exit
+            return 141  # as if by SIGPIPE
         if wants_traceback():
             raise
         print(printable_lines(f"error: {error}"), file=sys.stderr)
