@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ... import ops
+from ...ops.backends import WITH_OUR_KERNELS
 from .cells import DTYPES, Cell, Measurement, Target
 from .passes import judge, measure_passes
 from .rows import DeformableRow
@@ -83,7 +84,7 @@ class Rows:
         settings |= {"dtype": dtype, "layout": "channels_last"}
         measurements = measure_passes(lambda: Problem(row, dtype, self.device), (name,), backends, self.budget_seconds)
         target = self._target(row, name, dtype)
-        targets = dict.fromkeys(("custom", "auto"), Target(target)) if target else {}
+        targets = dict.fromkeys(WITH_OUR_KERNELS, Target(target)) if target else {}
         cell = self._cells[row, name, dtype] = Cell(row.name, settings, measurements, targets)
         return cell
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import models, ops
 from ...models.replay import EAGER_CALLS
+from ...ops.backends import WITH_OUR_KERNELS
 from . import timing
 from .agreement import relative_error
 from .cells import Cell, Measurement, Target
@@ -74,7 +75,7 @@ def _cell(kind: str, work: _Work, backends: Sequence[str]) -> Cell:
     target = _TARGETS.get((work.device.type, work.size)) if ours and kind == "model" else None
     dtype = "fp16" if ours and work.device.type == "cuda" else "fp32"
     settings = {"mode": kind, "size": work.size, "dtype": dtype, "layout": "contiguous"}
-    return Cell(work.model, settings, measurements, dict.fromkeys(("auto", "custom"), target) if target else {})
+    return Cell(work.model, settings, measurements, dict.fromkeys(WITH_OUR_KERNELS, target) if target else {})
 
 
 def _measure_model(work: _Work, backend: str, measurement: Measurement) -> None:

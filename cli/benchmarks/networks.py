@@ -15,6 +15,7 @@ from torch.optim.swa_utils import update_bn
 
 from ... import models, ops
 from ...models.clips import CLIP_FORMATS, takes_clips
+from ...ops.backends import WITH_OUR_KERNELS
 from ...ops.layout import memory_format
 from ...training.speed import FastLoss
 from . import timing
@@ -67,7 +68,7 @@ class Workload(NamedTuple):
             target = _GRAPH_TARGETS.get((self.mode, self.batch_size))
         if target is None or (device, self.image_size, self.dtype) != ("cuda", 224, "bf16"):
             return {}
-        return dict.fromkeys(("custom", "auto"), target)
+        return dict.fromkeys(WITH_OUR_KERNELS, target)
 
 
 def default_frames(model: str) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from ...ops.backends import WITH_OUR_KERNELS
 from ...ops.dcnv4 import arguments
 from ...ops.dcnv4.geometry import Geometry, Options, padded_columns, point_count
 from .cells import LAYOUTS, Target
@@ -32,7 +33,7 @@ class Row(NamedTuple):
         if self.milliseconds is None:
             return {backend: Target(times_torch=ratio) for backend, ratio in self.times_torch}
         factor = self.channels_last_factor if layout == "channels_last" else 1.0
-        return dict.fromkeys(("custom", "auto"), Target(round(self.milliseconds * factor, 6)))
+        return dict.fromkeys(WITH_OUR_KERNELS, Target(round(self.milliseconds * factor, 6)))
 
 
 class SeparableRow(NamedTuple):
@@ -50,7 +51,7 @@ class SeparableRow(NamedTuple):
         if device != "cuda" or layout not in self.layouts:
             return {}
         milliseconds = (self.in_halves if dtype in HALVES else self.in_fp32)[name == "backward"]
-        return dict.fromkeys(("custom", "auto"), Target(milliseconds))
+        return dict.fromkeys(WITH_OUR_KERNELS, Target(milliseconds))
 
 
 class DeformableRow(NamedTuple):
