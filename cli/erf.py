@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..media.publishing import check_output, published
+from ..media.files.publishing import check_output, published
 from ..media.terminal import printable
 from .arguments import Parser, image_side, positive_count
 
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     for source in [*options.checkpoints, *options.images]:
         check_output(output, Path(source), options.overwrite)
 
-    from ..media.field_picture import draw_fields
+    from ..media.plots.receptive_fields import draw_fields
     from ..ops import record_backends, use_backend
     from ..training.erf import measure_field, sample_pictures
 
@@ -60,7 +60,7 @@ def main(argv: list[str]) -> int:
 
 def _open_all(options: argparse.Namespace) -> Iterator[tuple[str, "TrainedClassifier"]]:
     from ..models import load_classifier, read_checkpoint
-    from ..models.trained import names_a_model
+    from ..models.deploy.trained import names_a_model
 
     names = list(options.model)
     for source in options.checkpoints:

@@ -1,8 +1,8 @@
 """`widekernel eval`: scores a checkpoint."""
 
-from ..training.config import EvalConfig
+from ..training.config.overrides import describe_settings
+from ..training.config.schema import EvalConfig
 from ..training.evaluate import evaluate
-from ..training.overrides import describe_settings
 
 
 def main(argv: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..media.publishing import check_output
+from ..media.files.publishing import check_output
 from .arguments import Parser, open_classifier
 
 EXAMPLES = """examples:

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from .. import media
-from ..media import limits, request
-from ..media.formats import CODECS, CONTAINERS
-from ..media.images import is_picture
+from ..media import limits
+from ..media.image.images import is_picture
+from ..media.interpolation import request
+from ..media.video.formats import CODECS, CONTAINERS
 from .arguments import Parser, positive_count
 
 if TYPE_CHECKING:
-    from ..media.interpolation import Summary
+    from ..media.interpolation.pipeline import Summary
     from ..models import FrameInterpolator
 
 EXAMPLES = f"""examples:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from ..media.publishing import check_output, published
-from ..media.spreadsheet import write_csv
+from ..media.files.publishing import check_output, published
+from ..media.files.spreadsheet import write_csv
 from ..media.terminal import printable, printable_lines
 from .arguments import Parser, open_classifier, positive_count
 
@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
 
 
 def _predict(options: argparse.Namespace) -> list["Prediction"]:
-    from ..models.clips import takes_clips
+    from ..models.video.clips import takes_clips
     from ..ops import record_backends, use_backend
     from ..training.predict import find_pictures, find_videos, predict
 

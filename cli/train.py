@@ -1,7 +1,7 @@
 """`widekernel train`: trains a model."""
 
-from ..training.config import TrainConfig
-from ..training.overrides import describe_settings, split_overrides
+from ..training.config.overrides import describe_settings, split_overrides
+from ..training.config.schema import TrainConfig
 from ..training.sweeps import sweep
 from ..training.train import train
 

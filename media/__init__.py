@@ -2,15 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .. import moves
+
 if TYPE_CHECKING:
-    from .interpolation import interpolate_images, interpolate_video
+    from .interpolation.pipeline import interpolate_images, interpolate_video
 
 __all__ = ["interpolate_images", "interpolate_video"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import interpolation  # late, so that the other modules do not wait for PyAV and PyTorch
+        return moves.attributes_of(__name__)(name)
+    from .interpolation import pipeline  # late, so that the other modules do not wait for PyAV and PyTorch
 
-    return getattr(interpolation, name)
+    return getattr(pipeline, name)

@@ -1,22 +1,23 @@
 """Models. Importing this package registers the classifiers with timm."""
 
-from .checkpoint import Checkpoint, Description, read_checkpoint
-from .csn import CSN
+from .. import moves
+from .checkpoints.checkpoint import Checkpoint, Description, read_checkpoint
+from .deploy.folding import merge_for_inference
+from .deploy.inference import FastInference
+from .deploy.trained import TrainedClassifier, load_classifier
 from .factory import create_model, load_model
-from .flash_internimage import FlashInternImage
-from .folding import merge_for_inference
-from .frame_interpolator import FrameInterpolator
-from .growth import grow_kernels
-from .inference import FastInference
-from .replknet import RepLKNet
-from .replknet3d import RepLKNet3d
-from .sepconv import SepConv
-from .sepconv_lite import SepConvLite
-from .sepconv_plus import SepConvPlus
-from .slak import SLaK
-from .trained import TrainedClassifier, load_classifier
-from .unireplknet import UniRepLKNet
-from .x3d import X3D
+from .image.flash_internimage import FlashInternImage
+from .image.replknet import RepLKNet
+from .image.slak import SLaK
+from .image.unireplknet import UniRepLKNet
+from .interpolation.frame_interpolator import FrameInterpolator
+from .interpolation.sepconv import SepConv
+from .interpolation.sepconv_lite import SepConvLite
+from .interpolation.sepconv_plus import SepConvPlus
+from .layers.growth import grow_kernels
+from .video.csn import CSN
+from .video.replknet3d import RepLKNet3d
+from .video.x3d import X3D
 
 __all__ = [
     "CSN",
@@ -41,3 +42,5 @@ __all__ = [
     "merge_for_inference",
     "read_checkpoint",
 ]
+
+__getattr__ = moves.attributes_of(__name__)

@@ -11,12 +11,12 @@ from timm.models._features import FeatureGetterNet
 from torch import nn
 
 from ..ops import accelerate
-from . import slak
-from .checkpoint import Checkpoint, read_checkpoint
-from .growth import check_kernel_size, grow_kernels
-from .interpolators import INTERPOLATORS, create_interpolator, is_interpolator
-from .loading import load_weights
-from .records import find_record, layer_names
+from .checkpoints.checkpoint import Checkpoint, read_checkpoint
+from .checkpoints.loading import load_weights
+from .checkpoints.records import find_record, layer_names
+from .image import slak
+from .interpolation.interpolators import INTERPOLATORS, create_interpolator, is_interpolator
+from .layers.growth import check_kernel_size, grow_kernels
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import torch
-from widekernel.training.classification import Classification
+from widekernel.training.tasks.classification import Classification
 from widekernel.training.train import _train_one_rank, train
 
 QUIET = ["trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]

@@ -10,15 +10,15 @@ import torch
 from PIL import Image, ImageOps
 from torchvision.transforms.functional import to_pil_image
 
-from ..media.field_picture import Panel
-from ..media.images import UnreadablePicture, read_picture
+from ..media.image.images import UnreadablePicture, read_picture
+from ..media.plots.receptive_fields import Panel
 from ..media.terminal import printable
 from ..models import TrainedClassifier
-from ..models.clips import takes_clips
+from ..models.deploy.trained import size_refusal
 from ..models.devices import usable_device
 from ..models.receptive_field import cloud_pictures, effective_receptive_field, holding_square
-from ..models.trained import size_refusal
-from .data.preprocessing import Preprocess
+from ..models.video.clips import takes_clips
+from .data.image.preprocessing import Preprocess
 from .predict import find_pictures
 
 logger = logging.getLogger(__name__)

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..models import read_checkpoint
-from ..models.clips import takes_clips
+from ..models.video.clips import takes_clips
 from ..ops import record_backends, use_backend
-from .config import EvalConfig, TrainConfig, TrainerConfig
-from .loaders import Loaders
-from .overrides import compose, parse_path, split_overrides, to_yaml
-from .ranks import is_first_rank, on_first_rank, run_on_ranks
-from .run_folder import RunFolder
-from .run_log import run_log
-from .task import Task
-from .tasks import find_task
-from .trainer import build_trainer
+from .config.overrides import compose, parse_path, split_overrides, to_yaml
+from .config.schema import EvalConfig, TrainConfig, TrainerConfig
+from .engine.loaders import Loaders
+from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks
+from .engine.run_folder import RunFolder
+from .engine.run_log import run_log
+from .engine.trainer import build_trainer
+from .tasks.registry import find_task
+from .tasks.task import Task
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..media.publishing import check_output, published
+from ..media.files.publishing import check_output, published
 from ..models import TrainedClassifier, load_model, merge_for_inference
-from ..models.checkpoint import write_safetensors
-from ..models.folding import TOLERANCE, count_norms, difference
-from ..models.onnx_export import require_onnx, to_onnx
+from ..models.checkpoints.checkpoint import write_safetensors
+from ..models.deploy.folding import TOLERANCE, count_norms, difference
+from ..models.deploy.onnx_export import require_onnx, to_onnx
 
 SUFFIXES = (".safetensors", ".onnx")
 

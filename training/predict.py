@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..media.images import UnreadablePicture, list_pictures, read_picture
+from ..media.image.images import UnreadablePicture, list_pictures, read_picture
 from ..models import TrainedClassifier
-from ..models.clips import takes_clips
 from ..models.devices import true_float32, usable_device
-from .data.clip_views import ViewReader, average_views, check_views
-from .data.preprocessing import Preprocess
-from .data.stored_videos import StoredVideo, UnreadableVideo, list_videos
+from ..models.video.clips import takes_clips
+from .data.image.preprocessing import Preprocess
+from .data.video.clip_views import ViewReader, average_views, check_views
+from .data.video.stored_videos import StoredVideo, UnreadableVideo, list_videos
 
 PUBLISHED_CLIPS, PUBLISHED_CROPS = 10, 3
 

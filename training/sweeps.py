@@ -8,9 +8,9 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from .overrides import is_path_key, parse_path, split_overrides
-from .ranks import is_first_rank
-from .tasks import find_task
+from .config.overrides import is_path_key, parse_path, split_overrides
+from .engine.ranks import is_first_rank
+from .tasks.registry import find_task
 from .train import configure_training, run_training
 
 MAX_JOBS = 1000

@@ -13,22 +13,22 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ..models import load_model, read_checkpoint
 from ..ops import record_backends, use_backend
-from .averaging import WeightAverage
-from .checkpointing import AtomicCheckpointIO, KeepBestAndLast
-from .config import TrainConfig
+from .callbacks.averaging import WeightAverage
+from .callbacks.checkpointing import AtomicCheckpointIO, KeepBestAndLast
+from .callbacks.progress import Progress
+from .config.overrides import compose, split_overrides, to_yaml
+from .config.schema import TrainConfig
+from .engine.loaders import Loaders
+from .engine.optimization import check_optimizer, prepare_model
+from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks, uses_cuda
+from .engine.resuming import KeepPosition, check_same_classes, checkpoint_to_resume
+from .engine.run_folder import RunFolder
+from .engine.run_log import run_log
+from .engine.speed import graph_obstacle
+from .engine.trainer import build_trainer, determinism
 from .evaluate import report, score
-from .loaders import Loaders
-from .optimization import check_optimizer, prepare_model
-from .overrides import compose, split_overrides, to_yaml
-from .progress import Progress
-from .ranks import is_first_rank, on_first_rank, run_on_ranks, uses_cuda
-from .resuming import KeepPosition, check_same_classes, checkpoint_to_resume
-from .run_folder import RunFolder
-from .run_log import run_log
-from .speed import graph_obstacle
-from .task import Task
-from .tasks import find_task
-from .trainer import build_trainer, determinism
+from .tasks.registry import find_task
+from .tasks.task import Task
 
 logger = logging.getLogger(__name__)
 

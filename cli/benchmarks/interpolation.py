@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import models, ops
-from ...models.replay import EAGER_CALLS
+from ...models.interpolation.replay import EAGER_CALLS
 from ...ops.backends import WITH_OUR_KERNELS
 from . import timing
 from .agreement import relative_error
@@ -100,9 +100,9 @@ def _measure_model(work: _Work, backend: str, measurement: Measurement) -> None:
 
 def _measure_command(work: _Work, backend: str, measurement: Measurement) -> None:
     # Imported late, so that the model can be measured where PyAV is missing.
-    from ...media.clip import Frame, Picture, Timing
-    from ...media.survey import survey
-    from ...media.video_writer import VideoWriter
+    from ...media.video.clip import Frame, Picture, Timing
+    from ...media.video.probe import survey
+    from ...media.video.video_writer import VideoWriter
     from .. import interpolate
 
     count, tick = GPU_CLIP_FRAMES if work.device.type == "cuda" else CPU_CLIP_FRAMES, Fraction(1, 30)

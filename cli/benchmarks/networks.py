@@ -14,10 +14,10 @@ from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from ... import models, ops
-from ...models.clips import CLIP_FORMATS, takes_clips
+from ...models.video.clips import CLIP_FORMATS, takes_clips
 from ...ops.backends import WITH_OUR_KERNELS
 from ...ops.layout import memory_format
-from ...training.speed import FastLoss
+from ...training.engine.speed import FastLoss
 from . import timing
 from .agreement import ERROR_BOUNDS, relative_error
 from .cells import DTYPES, Cell, Measurement, Target, in_layout

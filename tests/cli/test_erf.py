@@ -6,7 +6,7 @@ from PIL import Image
 from torch import nn
 from widekernel import models
 from widekernel.cli.main import main
-from widekernel.media.field_picture import Panel, draw_fields
+from widekernel.media.plots.receptive_fields import Panel, draw_fields
 from widekernel.models.receptive_field import effective_receptive_field, holding_square
 from widekernel.training.erf import measure_field, sample_pictures
 

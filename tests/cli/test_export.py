@@ -12,8 +12,8 @@ from reference.weights import synthetic_input
 from torch import nn
 from widekernel import models
 from widekernel.cli.main import main
-from widekernel.models import onnx_export
-from widekernel.models.folding import count_norms
+from widekernel.models.deploy import onnx_export
+from widekernel.models.deploy.folding import count_norms
 from widekernel.training import export as exporting
 from widekernel.training.predict import predict
 

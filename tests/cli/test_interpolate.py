@@ -15,7 +15,8 @@ import av
 import numpy as np
 import pytest
 import torch
-from media.video_fixtures import (
+from PIL import Image, ImageCms
+from video_fixtures import (
     FILM,
     beep_of,
     chapters,
@@ -32,10 +33,9 @@ from media.video_fixtures import (
     subtitles,
     times_of,
 )
-from PIL import Image, ImageCms
 from widekernel import media, models
 from widekernel.cli.main import main
-from widekernel.models.interpolators import INTERPOLATORS
+from widekernel.models.interpolation.interpolators import INTERPOLATORS
 
 
 @pytest.fixture

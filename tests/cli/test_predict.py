@@ -8,7 +8,7 @@ from classifier_files import PREPROCESSING, TWO_STAGES, save_picture, save_run_c
 from PIL import Image
 from widekernel import models
 from widekernel.cli.main import main
-from widekernel.media.spreadsheet import as_text
+from widekernel.media.files.spreadsheet import as_text
 from widekernel.training.predict import predict
 
 

@@ -6,8 +6,8 @@ import struct
 import pytest
 import torch
 from widekernel.cli.main import main
-from widekernel.media.idx import read_idx
-from widekernel.training.data.fashion_mnist import SAMPLE_FOLDER
+from widekernel.media.image.idx import read_idx
+from widekernel.training.data.image.fashion_mnist import SAMPLE_FOLDER
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ import torch
 from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from training_runs import assert_same_run, logged, saved, train_until_saving_step, train_until_step, weights
 from widekernel import models
-from widekernel.models.checkpoint import write_safetensors
-from widekernel.training.classification import Classification
-from widekernel.training.optimization import prepare_model
+from widekernel.models.checkpoints.checkpoint import write_safetensors
+from widekernel.training.engine.optimization import prepare_model
+from widekernel.training.tasks.classification import Classification
 from widekernel.training.train import configure_training, train
 
 

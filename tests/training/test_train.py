@@ -12,8 +12,8 @@ import torch
 import yaml
 from training_runs import QUIET, logged, saved, weights
 from widekernel import models
-from widekernel.training.classification import Classification
 from widekernel.training.evaluate import evaluate
+from widekernel.training.tasks.classification import Classification
 from widekernel.training.train import train
 
 REPOSITORY = Path(__file__).parents[2]

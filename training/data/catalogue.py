@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Image
 
-from ...media.images import UnreadablePicture, is_picture, read_picture
-from ...media.listing import numeric_order
+from ...media.files.listing import numeric_order
+from ...media.image.images import UnreadablePicture, is_picture, read_picture
 from .labelled import LabelledImages, Splits
 from .problems import first_few, nothing_left, report_unreadable
 from .splitting import Purpose, hold_out

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from timm.data.readers.reader_image_folder import find_images_and_targets
 
-from ...media.images import PICTURE_SUFFIXES
-from ...media.listing import is_data, list_entries, walk
+from ...media.files.listing import is_data, list_entries, walk
+from ...media.image.images import PICTURE_SUFFIXES
 from .catalogue import PICTURES, Catalogue, Entry, Medium, class_name
 from .problems import first_few
 from .splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose, find_split_folders

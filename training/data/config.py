@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from timm.data import create_transform
 
 from ...media.limits import MAX_IMAGE_SIZE
-from ..config import LoaderConfig, require
+from ..config.schema import LoaderConfig, require
 
 
 @dataclass

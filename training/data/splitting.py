@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from ...media.listing import list_entries
+from ...media.files.listing import list_entries
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Listing, reading and safely writing files of any kind."""

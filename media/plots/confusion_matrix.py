@@ -1,0 +1,76 @@
+"""Draws a confusion matrix: true classes down, predicted ones across, shaded by their share of the row."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from ..terminal import printable
+from .fonts import label_font
+
+_MAX_SIDE = 2000  # pixels of the matrix; with more classes than that, neighbours share a pixel
+_TEXT = 13
+_MARGIN = 30
+_LONGEST_NAME = 28
+
+
+def draw_confusion(names: Sequence[str], counts: Counter[tuple[int, int]]) -> Image.Image:
+    """Classes that are neither in the data nor predicted are left out."""
+    shown = sorted({index for pair in counts for index in pair})
+    place = {index: position for position, index in enumerate(shown)}
+    cell = 48 if len(shown) <= 30 else max(1, min(18, _MAX_SIDE // len(shown)))
+    shared = math.ceil(len(shown) / _MAX_SIDE)
+    matrix = np.zeros((math.ceil(len(shown) / shared),) * 2, np.int64)
+    for (label, prediction), count in counts.items():
+        matrix[place[label] // shared, place[prediction] // shared] += count
+    shade = np.sqrt(matrix / matrix.sum(axis=1, keepdims=True).clip(min=1))  # the root keeps rare mistakes visible
+    side = cell * len(matrix)
+    grid = ImageOps.colorize(Image.fromarray((255 * shade).astype(np.uint8)), "white", "#08306b", mid="#6baed6")
+
+    # Where the cells are too small for a line of text each, every few classes get a name.
+    stride = math.ceil((_TEXT + 3) / cell) * shared
+    ticks = [
+        (position // shared * cell + cell / 2, _caption(names[shown[position]], shown[position]))
+        for position in range(0, len(shown), stride)
+    ]
+    border = _MARGIN + 8 + math.ceil(max(label_font(_TEXT).getlength(caption) for _, caption in ticks))
+    picture = Image.new("RGB", (border + side + _MARGIN,) * 2, "white")
+    picture.paste(grid.resize((side, side), Image.Resampling.NEAREST), (border, _MARGIN))
+    picture.paste(_axis("true class", ticks, border, side), (0, _MARGIN))
+    picture.paste(_axis("predicted class", ticks, border, side, across=True), (border, _MARGIN + side))
+    pen = ImageDraw.Draw(picture)
+    pen.rectangle((border - 1, _MARGIN - 1, border + side, _MARGIN + side), outline="grey")
+    if cell == 48:
+        for row, column in np.argwhere(matrix).tolist():
+            centre = (border + (column + 0.5) * cell, _MARGIN + (row + 0.5) * cell)
+            pen.text(
+                centre,
+                str(matrix[row, column]),
+                "white" if shade[row, column] > 0.6 else "black",
+                label_font(_TEXT),
+                "mm",
+            )
+    return picture
+
+
+def _axis(title: str, ticks: list[tuple[float, str]], depth: int, length: int, across: bool = False) -> Image.Image:
+    """The strip to the left of the matrix, or the one below it."""
+    strip = Image.new("RGB", (depth, length), "white")
+    for offset, caption in ticks:
+        ImageDraw.Draw(strip).text((depth - 6, offset), caption, "black", label_font(_TEXT), "rm")
+    heading = Image.new("RGB", (length, _MARGIN), "white")
+    ImageDraw.Draw(heading).text((length / 2, _MARGIN / 2), title, "dimgrey", label_font(_TEXT), "mm")
+    strip.paste(heading.rotate(-90 if across else 90, expand=True))
+    return strip.rotate(90, expand=True) if across else strip
+
+
+def _caption(name: str, index: int) -> str:
+    """The name, or the class's number if the font would draw boxes."""
+    name = printable(" ".join(name.split()))
+    missing = bytes(label_font(_TEXT).getmask("\uffff"))
+    if any(bytes(label_font(_TEXT).getmask(letter)) == missing for letter in name if not letter.isascii()):
+        return f"class {index}"
+    end = (_LONGEST_NAME - 3) // 2  # long names often differ only at one end
+    return name if len(name) <= _LONGEST_NAME else f"{name[:end]}...{name[-end:]}"

@@ -1,0 +1,197 @@
+"""Carries a source's sound, subtitles, chapters and tags into an output."""
+
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+from av.container import InputContainer, OutputContainer
+from av.stream import Stream
+
+from ..notices import Notices
+from .formats import Container
+from .probe import main_video
+from .sound import SoundConverter
+
+# Tags that describe the old encoding and would be wrong for the new one.
+_STALE = re.compile(r"(encoder|duration|bps|number_of_|_statistics_|m\w+or_(brand|version)|compatible_brands)", re.I)
+_LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
+# FFmpeg drops a language that is not spelt as in its table of QuickTime's.
+_QUICKTIME_LANGUAGES = {"deu": "ger", "ell": "gre", "fre": "fra", "nld": "dut", "swe": "sve", "zho": "chi"}
+_MILLISECOND = Fraction(1, 1000)
+_LEAD_IN = Fraction(1, 10)  # seconds of hidden sound that a decoder may need
+
+
+class Tracks:
+    """Adds the tracks to `output`, and muxes them in step with the video.
+
+    Times grow by `stretch` from `start` on, and are then put off by `delay`.
+    """
+
+    def __init__(
+        self,
+        source: InputContainer,
+        output: OutputContainer,
+        container: Container,
+        start: Fraction,
+        delay: Fraction,
+        stretch: Fraction,
+        notices: Notices,
+    ) -> None:
+        self._source, self._output, self._container, self._notices = source, output, container, notices
+        self._start, self._delay, self._stretch = start, delay, stretch
+        self._targets: dict[int, Any] = {}
+        self._converted: set[int] = set()
+        self._sounds: dict[int, SoundConverter] = {}
+        self._clocks: dict[int, tuple[Fraction, Fraction, Fraction]] = {}  # a track's shift, last start and last end
+
+        video = main_video(source, Path(source.name))
+        output.metadata.update(_tags(source.metadata))
+        output.streams.video[0].metadata.update(_tags(video.metadata))
+        chapters = source.chapters()
+        for number, chapter in enumerate(chapters, 1):
+            unit = chapter["time_base"] or _MILLISECOND
+            chapter["id"], chapter["metadata"] = number, _tags(chapter["metadata"])
+            chapter["start"] = max(0, round(self._shown_at(chapter["start"] * unit) / unit))
+            chapter["end"] = max(0, round(self._shown_at(chapter["end"] * unit) / unit))
+        output.set_chapters(chapters)
+        for stream in source.streams:
+            holds_chapters = chapters and stream.type == "data" and stream.name == "bin_data"
+            if stream.index != video.index and not holds_chapters:
+                self._add(stream)
+        self._packets = self._read()
+        self._next: av.Packet | None = None
+
+    def advance(self, time: Fraction | None) -> None:
+        """Mux everything up to `time`, or with None all that is left."""
+        while (packet := self._next or next(self._packets, None)) is not None:
+            if time is not None and packet.dts is not None and packet.dts * packet.time_base > time:
+                self._next = packet
+                return
+            self._next = None
+            self._output.mux(packet)
+
+    def _shown_at(self, time: Fraction) -> Fraction:
+        return self._delay + self._start + (time - self._start) * self._stretch
+
+    def _add(self, stream: Any) -> None:
+        container, decoder = self._container, stream.codec_context
+        codec = decoder.codec.canonical_name if decoder else "unknown"
+        label = f"{stream.type} track {stream.index}" + (f" ({codec})" if decoder else "")
+        if stream.type == "audio" and self._stretch != 1:
+            self._notices.add(f"{label} is left out: slow motion has no sound")
+            return
+        held = {"audio": container.audio, "subtitle": container.subtitles}.get(stream.type, ())
+        if codec == "mp3" and container.muxer == "mp4" and decoder.sample_rate < 16_000:  # outside its standard
+            held = ()
+        target: Any
+        if codec in held or (stream.type == "attachment" and container.muxer == "matroska"):
+            target = self._output.add_stream_from_template(stream)
+            # From FFmpeg 9 on, this counts all that an edit list hides. `_read` drops that, so a player must not too.
+            if stream.type == "audio" and getattr(decoder, "initial_padding", 0) > _LEAD_IN * decoder.sample_rate:
+                target.codec_context.initial_padding = 0
+        elif stream.type == "audio" and decoder:
+            target = self._add_audio_encoder(decoder)
+            self._sounds[stream.index] = SoundConverter(target, self._shown_at(self._start))
+            self._converted.add(stream.index)
+        elif stream.type == "subtitle" and decoder and decoder.codec.text_sub:
+            decoder.open(strict=False)
+            target = self._output.add_stream(container.subtitle_encoder, time_base=_MILLISECOND)
+            target.codec_context.subtitle_header = decoder.subtitle_header
+            self._converted.add(stream.index)
+        else:
+            self._notices.add(f"{label} is left out: it cannot be carried into {container.muxer}")
+            return
+        if stream.index in self._converted:
+            new = target.codec_context.codec.canonical_name
+            self._notices.add(f"{label} is converted to {new} for {container.muxer}")
+        target.metadata.update(_tags(stream.metadata))
+        if container.muxer == "mov" and stream.language in _QUICKTIME_LANGUAGES:
+            target.metadata["language"] = _QUICKTIME_LANGUAGES[stream.language]
+        target.disposition = stream.disposition
+        if stream.type != "attachment":
+            self._targets[stream.index] = target
+
+    def _add_audio_encoder(self, decoder: av.AudioCodecContext) -> Stream:
+        name, channels = self._container.audio_encoder, decoder.layout.nb_channels
+        if channels not in _LAYOUTS:
+            raise ValueError(f"{self._source.name} has {channels} audio channels, too many to convert to {name}")
+        rates = av.Codec(name, "w").audio_rates
+        rate = decoder.sample_rate if not rates or decoder.sample_rate in rates else 48000
+        stream: Any = self._output.add_stream(name, rate, layout=_LAYOUTS[channels], time_base=Fraction(1, rate))
+        if name == "flac":
+            stream.codec_context.format = "s32"
+        else:
+            stream.codec_context.bit_rate = 96_000 * channels
+        return stream
+
+    def _read(self) -> Iterator[av.Packet]:
+        if not self._targets:
+            return
+        for packet in self._source.demux([self._source.streams[index] for index in self._targets]):
+            assert packet.stream is not None
+            index = packet.stream.index
+            target = self._targets[index]
+            if packet.is_discard and (packet.pts or 0) * packet.time_base < -_LEAD_IN:
+                continue  # trimmed from an MP4 by its edit list, and Matroska would play it
+            if packet.size:
+                self._retime(packet)
+            if index not in self._converted:
+                if packet.size:
+                    packet.stream = target
+                    yield packet
+            elif target.type == "audio":
+                yield from self._convert_audio(packet, self._sounds[index])
+            elif packet.size:
+                yield from self._convert_subtitle(packet, target)
+
+    def _retime(self, packet: Any) -> None:
+        """Stretch a packet's times, and keep them rising as muxers demand."""
+        index, unit = packet.stream.index, packet.time_base
+        shift, last, end = self._clocks.get(index, (Fraction(0), None, self._shown_at(self._start)))
+        time = end if packet.pts is None else self._shown_at(packet.pts * unit) + shift
+        # TrueHD's packets are shorter than Matroska's millisecond. Setting them apart would slow the sound.
+        may_tie = index in self._converted or self._container.muxer == "matroska"
+        if last is not None and packet.stream.type == "audio" and (time < last if may_tie else time <= last):
+            if time < last - Fraction(1, 4):  # the clock restarts where streams were joined
+                shift, time = shift + end - time, end
+            time = max(time, last + max(unit, _MILLISECOND))
+        elif last is not None and time < end and self._targets[index].name == "mov_text":
+            self._notices.add(f"subtitle track {index} has overlapping cues, which {self._container.muxer} cuts short")
+        packet.pts = packet.dts = round(time / unit)
+        packet.duration = round((packet.duration or 0) * self._stretch)
+        self._clocks[index] = shift, time, time + (packet.duration or 0) * unit
+
+    def _convert_audio(self, packet: Any, converter: SoundConverter) -> Iterator[av.Packet]:
+        for frame in self._decoded(packet):
+            yield from converter.encode(frame, packet.stream.time_base)
+        if not packet.size:
+            yield from converter.finish()
+
+    def _decoded(self, packet: Any) -> list[Any]:
+        try:
+            return packet.decode() if packet.stream.type == "audio" else [packet.stream.codec_context.decode2(packet)]
+        except av.InvalidDataError:
+            self._notices.add(
+                f"{packet.stream.type} track {packet.stream.index} has damaged packets, which are skipped"
+            )
+            return []
+
+    def _convert_subtitle(self, packet: av.Packet, target: Any) -> Iterator[av.Packet]:
+        for cue in self._decoded(packet):
+            if cue and any(line.dialogue for line in cue):  # MP4 fills the pauses with empty cues
+                converted = target.codec_context.encode_subtitle(cue)
+                converted.stream, converted.time_base = target, packet.time_base
+                converted.pts, converted.dts, converted.duration = packet.pts, packet.dts, packet.duration
+                yield converted
+
+
+def _tags(metadata: dict[str, str]) -> dict[str, str]:
+    return {_as_utf8(key): _as_utf8(value) for key, value in metadata.items() if not _STALE.match(key)}
+
+
+def _as_utf8(text: str) -> str:
+    """PyAV 19 would pass on bytes of another encoding, which no container allows."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")

@@ -1,0 +1,1 @@
+"""Our checkpoint format, other projects' weight files, and downloads."""

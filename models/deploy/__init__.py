@@ -1,0 +1,1 @@
+"""Inference forms of trained models: folded, captured or exported."""

@@ -1,0 +1,1 @@
+"""Image classifiers, a file for each family."""

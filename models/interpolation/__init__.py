@@ -1,0 +1,1 @@
+"""Frame interpolators, and running them on frames of any size."""

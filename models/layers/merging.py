@@ -1,0 +1,137 @@
+"""Layers that take a cheaper, equivalent form for inference: branches merged and BatchNorm folded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container
+from typing import Any
+
+import torch
+from timm.layers import Conv2dSame, to_2tuple
+from torch import Tensor, nn
+
+from ...ops import DepthwiseConv2d
+from .fusion import Tail, TakesTail, convolve
+
+
+class Mergeable(nn.Module, ABC):
+    """A layer with a training form and a merged form, which differ in their state dict keys."""
+
+    @abstractmethod
+    def reparameterize(self) -> None:
+        """Take the merged form, or stay in it. `timm.utils.reparameterize_model` calls this by name."""
+
+    @abstractmethod
+    def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
+        """Whether a state dict with these keys holds this layer, under `prefix`, in the merged form."""
+
+    def side_branches(self) -> list[nn.Module]:
+        """The convolutions that merging adds into a larger one."""
+        return []
+
+
+def match_merged_form(state_dict: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Merge the layers that `state_dict` holds merged, so that it loads."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Mergeable) and layer.is_merged_in(state_dict, f"{name}."):
+            layer.reparameterize()
+    return state_dict
+
+
+def is_plain_convolution(layer: nn.Module) -> bool:
+    """Whether `layer` convolves with its weight as it stands, unlike one that standardises or masks it first."""
+    if not isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) or _recomputes_parameters(layer):
+        return False
+    return isinstance(layer, Conv2dSame) or type(layer).forward.__module__ == nn.Conv2d.__module__
+
+
+def _recomputes_parameters(layer: nn.Module) -> bool:
+    """Pruning, parametrizations and `weight_norm` all take a parameter's name for a tensor made on every call."""
+    return not {"weight", "bias"} <= layer._parameters.keys()
+
+
+def check_can_absorb(layer: nn.Module) -> None:
+    """Merging changes weights in place, which any other layer would lose without a sign."""
+    if not (is_plain_convolution(layer) or (type(layer) is nn.Linear and not _recomputes_parameters(layer))):
+        raise ValueError(
+            f"cannot merge into a {type(layer).__name__} that is pruned, parametrized or wrapped; make its weight "
+            "permanent first, as torch.nn.utils.prune.remove and parametrize.remove_parametrizations do"
+        )
+
+
+@torch.no_grad()
+def fold_norm(layer: Any, bn: Any) -> nn.Identity:
+    """Fold the BatchNorm that follows a convolution or linear layer into it, and return the norm's replacement."""
+    check_can_absorb(layer)
+    if not isinstance(bn, nn.Identity):
+        scale, shift = _scale_and_shift(bn)
+        weight = layer.weight
+        bias = shift if layer.bias is None else shift + layer.bias * scale
+        layer.bias = nn.Parameter(bias.to(weight.dtype), weight.requires_grad)
+        weight.mul_(scale.reshape(-1, *[1] * (weight.ndim - 1)))
+    return nn.Identity()
+
+
+def _scale_and_shift(bn: Any) -> tuple[Tensor, Tensor]:
+    scale = torch.rsqrt(bn.running_var + bn.eps) * (1 if bn.weight is None else bn.weight)
+    return scale, (0 if bn.bias is None else bn.bias) - bn.running_mean * scale
+
+
+@torch.no_grad()
+def add_branch(main: Any, branch: Any) -> None:
+    """Add a parallel convolution, which may be dilated, around the centre of `main`. Both need a bias."""
+    taps = []
+    for room, size, dilation in zip(main.kernel_size, branch.kernel_size, branch.dilation, strict=True):
+        start = room // 2 - dilation * (size // 2)
+        taps.append(slice(start, room - start, dilation))
+    main.weight[:, :, *taps] += branch.weight
+    main.bias += branch.bias
+
+
+class ConvBn(Mergeable, TakesTail):
+    """A bias-free convolution that keeps the map's size (up to its stride), BatchNorm, and optionally ReLU."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int] = 1,
+        stride: int = 1,
+        *,
+        depthwise: bool = False,
+        relu: bool = False,
+        **factory: Any,
+    ) -> None:
+        super().__init__()
+        conv = DepthwiseConv2d if depthwise else nn.Conv2d
+        height, width = to_2tuple(kernel_size)
+        padding = (height // 2, width // 2)
+        self.conv = conv(in_channels, out_channels, kernel_size, stride, padding, bias=False, **factory)
+        # Any: SyncBatchNorm, a frozen BatchNorm or, once folded, Identity may take its place.
+        self.bn: Any = nn.BatchNorm2d(out_channels, **factory)
+        self.act = nn.ReLU(inplace=True) if relu else None
+
+    def _run(self, x: Tensor, tail: Tail) -> Tensor:
+        if self.act is None:
+            return convolve(self.conv, self.bn, x, tail)
+        return tail.apply(convolve(self.conv, self.bn, x, Tail(self.act)))
+
+    def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
+        return f"{prefix}conv.bias" in keys
+
+    def reparameterize(self) -> None:
+        self.bn = fold_norm(self.conv, self.bn)
+
+    @torch.no_grad()
+    def absorb_input_norm(self, bn: Any) -> nn.Identity:
+        """Fold in the BatchNorm that feeds this 1x1 layer, and return its replacement.
+
+        Exact only without padding, whose zeros the norm would not have shifted.
+        """
+        self.reparameterize()
+        if not isinstance(bn, nn.Identity):
+            scale, shift = _scale_and_shift(bn)
+            weight, bias = self.conv.weight, self.conv.bias
+            assert bias is not None
+            # Not a matrix product, which autocast or TF32 would round.
+            self.conv.bias = nn.Parameter(bias + (weight.flatten(1) * shift).sum(1), weight.requires_grad)
+            weight.mul_(scale.reshape(-1, *[1] * (weight.ndim - 2)))
+        return nn.Identity()

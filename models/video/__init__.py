@@ -1,0 +1,1 @@
+"""Video classifiers, a file for each family."""

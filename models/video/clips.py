@@ -1,0 +1,84 @@
+"""What the video classifiers share: which clips they take, and how their weight records are read."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from timm.models import get_arch_name, resolve_pretrained_cfg
+from torch import Tensor, nn
+
+from ..checkpoints.loading import fit_pretrained
+from ..checkpoints.records import channel_statistics
+from ..image.classifier import Network, build_classifier
+
+
+class ClipFormat(NamedTuple):
+    frames: int
+    frame_stride: int
+
+
+# A timm weight record has no field for these.
+CLIP_FORMATS = {
+    "csn_nano": ClipFormat(8, 2),
+    "csn_r101": ClipFormat(32, 2),
+    "replknet3d_nano": ClipFormat(8, 2),
+    "replknet3d_31b": ClipFormat(16, 5),
+    "x3d_nano": ClipFormat(8, 2),
+    "x3d_xs": ClipFormat(4, 12),
+    "x3d_s": ClipFormat(13, 6),
+    "x3d_m": ClipFormat(16, 5),
+    "x3d_l": ClipFormat(16, 5),
+}
+
+
+def takes_clips(model_name: str) -> bool:
+    return get_arch_name(model_name) in CLIP_FORMATS
+
+
+def check_clips(x: Tensor) -> Tensor:
+    """`nn.Conv3d` would take a batch of three pictures for one clip."""
+    if x.ndim != 5:
+        raise ValueError(f"a video model takes (batch, channels, frames, height, width), got shape {tuple(x.shape)}")
+    return x
+
+
+def pool_clips(pool: Any, x: Tensor) -> Tensor:
+    """timm's global pools are 2-D, so the frames go one below another."""
+    return x if pool.is_identity() else pool(x.flatten(2, 3))
+
+
+def clip_record(size: int, **fields: Any) -> dict[str, Any]:
+    """Kinetics' classes, and evaluation on crops as large as the short side."""
+    return {"input_size": (3, size, size), "num_classes": 400, "crop_pct": 1.0, "interpolation": "bilinear", **fields}
+
+
+def clip_preprocessing(model: nn.Module, in_chans: int | None = None) -> dict[str, Any]:
+    """How the model's weights expect clips. `input_size` is (channels, frames, height, width), for evaluation."""
+    record: Any = model.pretrained_cfg
+    frames, stride = CLIP_FORMATS[record["architecture"]]
+    if "frame_stride" in record:  # from a checkpoint of ours
+        channels, frames, height, width = record["input_size"]
+    else:
+        channels, height, width = record.get("test_input_size") or record["input_size"]
+    channels = in_chans or channels
+    return {
+        "input_size": [channels, frames, height, width],
+        "frame_stride": record.get("frame_stride", stride),
+        "training_size": record.get("training_size", record["input_size"][-1]),
+        **channel_statistics(record, channels),
+    }
+
+
+def build_clip_classifier(network: type[Network], variant: str, pretrained: bool, **kwargs: Any) -> Network:
+    """The body of a timm entry point."""
+    if not pretrained:
+        return build_classifier(network, variant, False, **kwargs)
+    # timm adapts only 2-D input layers, so it gets a record that names none.
+    overlay = kwargs.pop("pretrained_cfg_overlay", None) or {}
+    first_conv = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), overlay).first_conv
+
+    def fit(content: Mapping[str, Any], model: Any) -> dict[str, Tensor]:
+        model.pretrained_cfg = model.default_cfg = model.pretrained_cfg | {"first_conv": first_conv}
+        return fit_pretrained(content, model)
+
+    hidden = overlay | {"first_conv": None}
+    return build_classifier(network, variant, True, pretrained_cfg_overlay=hidden, pretrained_filter_fn=fit, **kwargs)

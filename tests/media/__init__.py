@@ -1,1 +1,0 @@
-"""A package, so that under `python -m pytest` the source folder of this name does not hide the fixtures."""

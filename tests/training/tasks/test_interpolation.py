@@ -1,0 +1,185 @@
+import json
+import math
+
+import pytest
+import torch
+from torchvision.transforms.functional import to_pil_image
+from widekernel import models
+from widekernel.models.interpolation.motion import offsets_to_frames, warp
+from widekernel.training.data.interpolation.generated_motion import Dice, generate
+from widekernel.training.data.interpolation.textures import make_textures
+from widekernel.training.engine.graphs import GraphedLoss
+from widekernel.training.evaluate import evaluate
+from widekernel.training.tasks.interpolation import Objective, frame_scores
+from widekernel.training.train import train
+
+QUIET = ["trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
+SHORT = [
+    "model=sepconv",
+    "data.image_size=32",
+    "data.batch_size=2",
+    "data.num_workers=0",
+    "trainer.max_epochs=1",
+    *QUIET,
+]
+
+
+def dice(seed=0):
+    return Dice(torch.device("cpu"), torch.Generator().manual_seed(seed))
+
+
+@pytest.fixture(scope="module")
+def textures():
+    return make_textures([], 8, 128, dice())
+
+
+def write_pan(files, texture, height=40, width=56):
+    for index, file in enumerate(files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        to_pil_image(texture[:, :height, 2 * index : 2 * index + width]).save(file)
+
+
+@pytest.fixture(scope="module")
+def footage(tmp_path_factory, textures):
+    """Each layout, with frames of mixed sizes."""
+    root = tmp_path_factory.mktemp("footage")
+    for index, (split, height) in enumerate([("train", 40), ("train", 24), ("val", 40), ("val", 33)]):
+        write_pan([root / f"videos/{split}/{index}/{frame}.png" for frame in range(4)], textures[index], height)
+        write_pan([root / f"vimeo90k/sequences/0000{index}/0001/im{n}.png" for n in (1, 2, 3)], textures[index], height)
+        names = ("other-data/{}/frame10.png", "other-gt-interp/{}/frame10i11.png", "other-data/{}/frame11.png")
+        write_pan([root / "middlebury" / name.format(index) for name in names], textures[index], height)
+    (root / "vimeo90k/tri_trainlist.txt").write_text("00000/0001\n00001/0001\n")
+    (root / "vimeo90k/tri_testlist.txt").write_text("00002/0001\n00003/0001\n")
+    return root
+
+
+def test_generated_motion_leads_from_the_middle_frame_to_both_others(textures):
+    samples = generate(textures, 16, 96, dice())
+    assert samples.time.min() < 0.45 and samples.time.max() > 0.55 and samples.motion.abs().max() > 20
+    ends = samples.frames[:, ::2].flatten(0, 1)
+    middles = samples.frames[:, 1].repeat_interleave(2, 0)
+    offsets = offsets_to_frames(samples.motion, samples.time.view(-1, 1, 1, 1))
+    errors = {scale: (warp(ends, scale * offsets, "bicubic")[0] - middles).abs().median() for scale in (0.9, 1, 1.1)}
+    assert errors[1] < min(1.5 / 255, errors[0.9], errors[1.1])
+
+
+def test_generated_samples_follow_from_the_seed(textures):
+    first, again, other = (generate(textures, 2, 32, dice(seed), midpoints=True) for seed in (1, 1, 2))
+    assert first.frames.equal(again.frames) and not first.frames.equal(other.frames)
+    assert first.time.tolist() == [0.5, 0.5]
+
+
+def test_textures_are_cut_from_pictures_of_any_size():
+    pictures = [torch.full((3, *size), 77, dtype=torch.uint8) for size in ((1, 1), (20, 300), (300, 200))]
+    textures = make_textures(pictures, 20, 42, dice())
+    assert textures.shape == (20, 3, 42, 42) and (textures == 77).flatten(1).all(1).sum() == 17
+
+
+def test_psnr_is_of_each_frame_rounded_to_8_bits():
+    truth = torch.full((3, 3, 4, 20), 100 / 255)
+    scores = frame_scores(truth + torch.tensor([0.4, 1.2, 10]).view(3, 1, 1, 1) / 255, truth)
+    assert scores["psnr"].tolist() == pytest.approx([58.92, 20 * math.log10(255), 20 * math.log10(25.5)], abs=0.01)
+    assert scores["ssim"].tolist() == pytest.approx([1, 1, 22006.5 / 22106.5], abs=1e-3)
+
+
+def test_a_few_steps_lower_the_loss(textures):
+    torch.manual_seed(0)
+    objective = Objective(models.create_model("sepconv_lite"), textures, extra_generated=1)
+    optimizer, losses = torch.optim.Adam(objective.parameters(), 3e-4), []
+    for _ in range(8):
+        torch.manual_seed(0)
+        optimizer.zero_grad()
+        losses.append(objective(torch.empty(1, 0, 3, 3, 32, 32, dtype=torch.uint8)))
+        losses[-1].backward()
+        optimizer.step()
+    assert all(parameter.grad.any() for parameter in objective.parameters())
+    assert losses[-1] < 0.9 * losses[0]
+
+
+def test_trains_on_generated_motion_and_the_checkpoint_interpolates(tmp_path, monkeypatch):
+    monkeypatch.setattr("widekernel.training.data.interpolation.samples._VALIDATION_SAMPLES", 4)
+    train([*SHORT, "data.samples_per_epoch=4", "output_dir=run"])
+    metrics = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert metrics["samples"] == 4 and metrics["backends"] == ["custom"] and 15 < metrics["psnr"] < 58
+    assert models.FrameInterpolator(checkpoint="run/checkpoints/best.ckpt").name == "sepconv_lite"
+
+
+@pytest.mark.parametrize(("layout", "samples"), [("videos", 4), ("vimeo90k", 2)])
+def test_trains_on_footage_and_eval_gives_the_same_figures(footage, layout, samples):
+    mixed = ["data.extra_generated=1", f"data.pictures={footage / 'middlebury'}"] if layout == "videos" else []
+    trained = train([*SHORT, f"data={layout}", f"data.root={footage / layout}", *mixed, "output_dir=run"])
+    scored = evaluate(["checkpoint=run/checkpoints/best.ckpt", "data.num_workers=0", *QUIET])
+    assert trained["samples"] == scored["samples"] == samples
+    assert (trained["psnr"], trained["ssim"]) == (scored["psnr"], scored["ssim"])
+
+
+def test_scores_the_bundled_weights_on_middlebury(footage):
+    data = ["data=middlebury", f"data.root={footage / 'middlebury'}", "data.num_workers=0"]
+    metrics = evaluate(["model=sepconv", "model.pretrained=true", *data, *QUIET])
+    assert metrics["samples"] == 4 and metrics["psnr"] > 38 and 0.97 < metrics["ssim"] <= 1
+
+
+def test_a_model_that_makes_only_midpoints_trains_too(textures):
+    objective = Objective(models.create_model("sepconv_plus"), textures, extra_generated=0)
+    objective(torch.empty(1, 0, 3, 3, 32, 32, dtype=torch.uint8)).backward()
+    assert all(parameter.grad.any() for parameter in objective.parameters())
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ("data.image_size=50", "data.image_size must be a multiple of 32"),
+        ("data.root=.", "reads no data.root"),
+        ("data.pictures=.", "holds no pictures"),
+        ("data.samples_per_epoch=null", "data.samples_per_epoch must be"),
+        ("model.name=replknet_nano", "is no frame interpolator"),
+    ],
+)
+def test_refuses(refusal, argument, cause):
+    assert cause in refusal("train", *SHORT, argument)
+
+
+class Summed(torch.nn.Sequential):
+    def forward(self, input):
+        return super().forward(input).sum()
+
+
+@pytest.mark.gpu
+def test_a_graphed_loss_has_the_gradients_of_an_eager_one_and_they_accumulate():
+    torch.manual_seed(0)
+    eager, graphed = (torch.nn.Linear(4, 1).cuda() for _ in range(2))
+    graphed.load_state_dict(eager.state_dict())
+    inputs = torch.randn(3, 1, 4, device="cuda")
+    replay = GraphedLoss(Summed(graphed), [inputs[0]])
+    for each in inputs:
+        losses = [eager(each).sum(), replay(each)]
+        torch.testing.assert_close(*losses)
+        for loss in losses:
+            (loss / 3).backward()
+    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (eager, graphed)))
+
+
+class Noisy(Summed):
+    def forward(self, input):
+        return super().forward(input + torch.rand_like(input))
+
+
+@pytest.mark.gpu
+def test_capturing_a_loss_uses_up_no_random_numbers():
+    input = torch.zeros(1, 4, device="cuda")
+    torch.manual_seed(0)
+    replay = GraphedLoss(Noisy(torch.nn.Linear(4, 1).cuda()), [input])
+    first = replay(input)
+    torch.manual_seed(0)
+    assert replay(input) == first and replay(input) != first
+
+
+def test_large_samples_get_fewer_textures(monkeypatch):
+    def refuse(pictures, count, side, dice):
+        raise MemoryError(count * side**2)
+
+    monkeypatch.setattr("widekernel.training.data.interpolation.samples._VALIDATION_SAMPLES", 2)
+    monkeypatch.setattr("widekernel.training.tasks.interpolation.make_textures", refuse)
+    with pytest.raises(MemoryError) as raised:
+        train([*SHORT, "data.image_size=1024", "output_dir=run"])
+    assert 2**26 < raised.value.args[0] <= 2**27

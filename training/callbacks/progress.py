@@ -1,0 +1,93 @@
+"""Follows a run's steps: checks and logs the loss, times the training, and stops at the step limit."""
+
+import math
+import time
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from ..config.schema import FitConfig
+from ..engine.loaders import Batch
+from ..tasks.task import Task
+
+
+class Progress(Callback):
+    """Reads the device only every `log_every_n_steps`. `LightningModule.log` would wait for it on every step."""
+
+    def __init__(self, config: FitConfig) -> None:
+        self.config = config
+        self.training_seconds = 0.0
+        self.stepped = False  # whether the latest batch ended with an update, as against accumulating
+        self._step = 0
+        self._unread: list[tuple[int, Tensor]] = []
+        self._marks: list[tuple[int, float]] = []  # samples and seconds so far, whenever the device had caught up
+
+    @property
+    def steady_rate(self) -> float | None:
+        """Samples a second on this rank over the second half of its steps, if the loss was read twice or more.
+
+        Skipping just the first steps would not do: while they compile, the workers queue batches that then come free.
+        """
+        if len(self._marks) < 2:
+            return None
+        (samples_before, start), (samples, end) = self._marks[len(self._marks) // 2 - 1], self._marks[-1]
+        return (samples - samples_before) / (end - start)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+        self._stop_at_step_limit(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._clock = time.perf_counter()
+        if trainer.current_epoch + 1 == self.config.max_epochs:
+            trainer.check_val_every_n_epoch = 1
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
+    ) -> None:
+        self._unread.append((self._step + 1, outputs["loss"]))
+        self.stepped, self._step = trainer.global_step > self._step, trainer.global_step
+        self._stop_at_step_limit(trainer)
+        on_schedule = self.stepped and self._step % self.config.log_every_n_steps == 0
+        if reads := on_schedule or trainer.is_last_batch or trainer.should_stop:
+            self.read_losses(trainer)
+        now = time.perf_counter()
+        self.training_seconds += now - self._clock
+        self._clock = now
+        if reads:
+            assert isinstance(pl_module, Task)
+            self._marks.append((pl_module.loaders.drawn_samples, self.training_seconds))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, Task)
+        _log(trainer, {f"val/{name}": value for name, value in pl_module.scores.items() if name != "samples"})
+        trainer.progress_bar_metrics[f"val/{pl_module.monitor}"] = pl_module.scores[pl_module.monitor]
+
+    def read_losses(self, trainer: Trainer) -> None:
+        """Raise if any loss since the last reading is NaN or Inf, and log their mean."""
+        if not self._unread:
+            return
+        steps, tensors = zip(*self._unread, strict=True)
+        losses = trainer.strategy.reduce(torch.stack(tensors), reduce_op="mean").tolist()
+        self._unread = []
+        for step, loss in zip(steps, losses, strict=True):
+            if not math.isfinite(loss):
+                raise FloatingPointError(
+                    f"the training loss is {loss} at step {step}; no checkpoint was changed. Try a lower optimizer.lr"
+                )
+        mean = self.config.accumulate_grad_batches * sum(losses) / len(losses)  # Lightning has divided each one
+        rate = max(group["lr"] for group in trainer.optimizers[0].param_groups)
+        _log(trainer, {"train/loss": mean, "train/lr": rate})
+        trainer.progress_bar_metrics["train/loss"] = mean
+
+    def _stop_at_step_limit(self, trainer: Trainer) -> None:
+        if 0 < self.config.max_steps <= self._step:
+            trainer.should_stop = True
+            trainer.check_val_every_n_epoch = 1  # so that Lightning validates the unfinished epoch
+
+
+def _log(trainer: Trainer, values: dict[str, float]) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(values | {"epoch": trainer.current_epoch}, step=trainer.global_step)

@@ -1,0 +1,86 @@
+"""How a picture becomes a model's input. The settings are timm's, and are saved in every checkpoint."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from PIL.Image import Image, fromarray
+from timm.data import create_transform
+from timm.data.transforms import RandomResizedCropAndInterpolation
+from torch import Tensor, nn
+from torchvision.transforms.v2.functional import InterpolationMode, pil_to_tensor, resize
+
+from ....models.checkpoints.records import picture_preprocessing
+from ..config import DataConfig
+
+_PILLOW_MODES = {1: "L", 3: "RGB"}
+_SMALL_SIDE = 128  # below it, the detour through a tensor gains next to nothing
+
+
+def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | None) -> dict[str, Any]:
+    """The preprocessing of the model's weights, with the size and crop of `config` where it sets them."""
+    own = picture_preprocessing(model, in_chans)
+    channels, height, width = own["input_size"]
+    if channels not in _PILLOW_MODES:
+        raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) to train on pictures, got {channels}")
+    return own | {
+        "input_size": [channels, config.image_size or height, config.image_size or width],
+        "crop_pct": config.crop_pct or own["crop_pct"],
+    }
+
+
+class Preprocess:
+    """Resizes and normalises a picture. Given a data config, it augments it at random instead, for training.
+
+    Those stay 8-bit (height, width, channels) until `normalise`, so that a quarter of the bytes leave the workers.
+    """
+
+    def __init__(self, preprocessing: dict[str, Any], augment: DataConfig | None = None) -> None:
+        channels, *size = preprocessing["input_size"]
+        self.mode, self.augments = _PILLOW_MODES[channels], augment is not None
+        self.sufficient_side: int | None = None  # at which even the narrowest random crop is not enlarged
+        if augment is None:
+            self.transform = create_transform(**preprocessing)
+            return
+        area = augment.min_crop_area
+        ratio = max(area, 3 / 4)  # beyond these proportions a crop of that area does not fit a square picture
+        self.sufficient_side = math.ceil(max(size) / math.sqrt(area * ratio))
+        self._statistics = torch.tensor([preprocessing["mean"], preprocessing["std"]])[..., None, None]
+        self.transform = create_transform(
+            **preprocessing,
+            is_training=True,
+            scale=(area, 1.0),
+            ratio=(ratio, 1 / ratio),
+            hflip=augment.flip_probability,
+            color_jitter=augment.color_jitter or None,  # type: ignore[arg-type]
+            auto_augment=augment.auto_augment,
+            normalize=False,
+        )
+        self.transform.transforms[0] = partial(_crop_and_resize, self.transform.transforms[0])
+
+    def __call__(self, image: Image) -> Tensor:
+        pixels = self.transform(image if image.mode == self.mode else image.convert(self.mode))
+        return pixels.permute(1, 2, 0) if self.augments else pixels
+
+    def normalise(self, batch: Tensor) -> Tensor:
+        """From a stack of what calls gave to the model's input, on the stack's device."""
+        if not self.augments:
+            return batch
+        self._statistics = self._statistics.to(batch.device)  # kept there, since each copy would wait for the GPU
+        images = batch.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        return images.div_(255).sub_(self._statistics[0]).div_(self._statistics[1])
+
+
+def _crop_and_resize(crop: RandomResizedCropAndInterpolation, image: Image) -> Image:
+    """What `crop` does. PyTorch's AVX2 code has Pillow's filters, up to rounding, and takes a third of the time."""
+    if not (
+        image.mode == "RGB"
+        and min(image.size) >= _SMALL_SIDE
+        and crop.interpolation in (InterpolationMode.BILINEAR, InterpolationMode.BICUBIC)
+        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    ):
+        return crop(image)
+    top, left, height, width = crop.get_params(image, crop.scale, crop.ratio)
+    pixels = pil_to_tensor(image.crop((left, top, left + width, top + height)))
+    return fromarray(resize(pixels, list(crop.size), crop.interpolation).permute(1, 2, 0).numpy())

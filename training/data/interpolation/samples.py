@@ -1,0 +1,154 @@
+"""The samples that an interpolator trains and is scored on: footage, generated motion, or both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import randint, random, sample
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
+
+from ....media.image.images import UnreadablePicture, list_pictures, read_picture
+from ...config.schema import LoaderConfig, require
+from ...engine.loaders import Samples, UnreadableSample
+from ..problems import nothing_left, report_unreadable
+from ..splitting import Purpose
+from .generated_motion import Dice, generate
+from .textures import make_textures, texture_side
+from .triplets import Triplets, read_triplets
+
+GENERATED = "generated_motion"
+_VALIDATION_SAMPLES, _VALIDATION_SIZE, _VALIDATION_SEED = 64, 128, 20_000_003
+_MOST_PICTURES, _LARGEST_PICTURE = 256, 1280
+_FRAMES_PER_PICTURE = 40  # of footage, whose frames are much alike
+_CROP_TRIES = 3
+
+
+@dataclass
+class InterpolationData(LoaderConfig):
+    path_keys: ClassVar[tuple[str, ...]] = ("root", "pictures")
+
+    image_size: int
+    samples_per_epoch: int | None
+    extra_generated: int
+    pictures: str | None
+    frame_gaps: list[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size, samples = self.image_size, self.samples_per_epoch
+        require(32 <= size <= 1024 and size % 32 == 0, "data.image_size", "a multiple of 32 up to 1024", size)
+        valid = self.name != GENERATED if samples is None else samples > 0
+        require(valid, "data.samples_per_epoch", "positive, or null with footage", samples)
+        require(self.extra_generated >= 0, "data.extra_generated", "0 or more", self.extra_generated)
+        require(min(self.frame_gaps, default=0) > 0, "data.frame_gaps", "a list of positive numbers", self.frame_gaps)
+
+    @property
+    def validation_batch_size(self) -> int:
+        return 1  # frames are scored whole, and their sizes differ
+
+
+class TrainingCrops:
+    """An item is one 8-bit crop of a triplet, (1, 3, 3, S, S), or none where the device is to generate the sample."""
+
+    def __init__(self, triplets: Triplets | None, pictures: Sequence[Tensor], config: InterpolationData) -> None:
+        self.triplets, self.pictures, self.size = triplets, pictures, config.image_size
+        self.length = config.samples_per_epoch or len(triplets or ())
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Tensor:
+        if self.triplets is None:
+            return torch.empty(0, 3, 3, self.size, self.size, dtype=torch.uint8)
+        if self.length != len(self.triplets):
+            index = randint(0, len(self.triplets) - 1)
+        frames = self._crop(_read(self.triplets, index))
+        frames = frames.flip([axis for axis in range(4) if random() < 0.5])  # time, colours, and both ways in space
+        return (frames.mT if random() < 0.5 else frames)[None].contiguous()
+
+    def _crop(self, frames: Tensor) -> Tensor:
+        """Of a few squares, the one that changes most: much of a frame is often still. Half of them are shrunk."""
+        height, width = frames.shape[2:]
+        extent = min(round(self.size * max(1.0, 2.5 ** (2 * random() - 1))), height, width)
+        corners = [(randint(0, height - extent), randint(0, width - extent)) for _ in range(_CROP_TRIES)]
+        squares = [frames[..., top : top + extent, left : left + extent] for top, left in corners]
+        square = max(squares, key=lambda each: int((each[0, 1, ::8, ::8].int() - each[2, 1, ::8, ::8]).abs().sum()))
+        return square if extent == self.size else F.interpolate(square, self.size, mode="bicubic", antialias=True)
+
+
+class WholeTriplets:
+    def __init__(self, triplets: Triplets) -> None:
+        self.triplets = triplets
+
+    def __len__(self) -> int:
+        return len(self.triplets)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return _read(self.triplets, index)
+
+
+def read_data(config: InterpolationData, purpose: Purpose) -> dict[str, Any]:
+    """The `train`, `validation` and `unreadable` of a task's setup."""
+    if config.name == GENERATED and config.root:
+        raise ValueError(f"data={GENERATED} reads no data.root: use data.pictures for pictures, or data=videos")
+    pictures, unreadable = _read_pictures(config.pictures) if config.pictures and purpose == "train" else ([], [])
+    footage = None
+    if config.name == GENERATED:
+        validation = _generate_validation()
+    else:
+        splits = read_triplets(config.name, config.root, purpose, gaps=config.frame_gaps)
+        footage, validation = splits.train, WholeTriplets(splits.validation)
+        unreadable += splits.unreadable
+        if footage and config.extra_generated:
+            pictures += _pick_frames(footage)
+    train = TrainingCrops(footage, pictures, config) if purpose == "train" else None
+    return {"train": train, "validation": validation, "unreadable": unreadable}
+
+
+def _read(triplets: Triplets, index: int) -> Tensor:
+    try:
+        return triplets[index]
+    except UnreadablePicture as error:
+        raise UnreadableSample(str(error)) from error
+
+
+def _generate_validation() -> Samples:
+    """The same samples in every run, on textures that training never draws."""
+    dice = Dice(torch.device("cpu"), torch.Generator().manual_seed(_VALIDATION_SEED))
+    textures = make_textures([], _VALIDATION_SAMPLES // 2, texture_side(_VALIDATION_SIZE), dice)
+    samples = generate(textures, _VALIDATION_SAMPLES, _VALIDATION_SIZE, dice, midpoints=True)
+    return samples.frames.mul(255).round().byte()
+
+
+def _read_pictures(folder: str) -> tuple[list[Tensor], list[str]]:
+    if not Path(folder).is_dir():
+        raise FileNotFoundError(f"data.pictures {folder} is not a folder")
+    files = list_pictures(folder)
+    pictures, problems = [], []
+    for file in sample(files, min(len(files), _MOST_PICTURES)):
+        try:
+            picture = read_picture(file)
+        except UnreadablePicture as error:
+            problems.append(str(error))
+            continue
+        picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
+        pictures.append(pil_to_tensor(picture))
+    if not pictures:
+        raise nothing_left(f"data.pictures {folder} holds no pictures", problems)
+    report_unreadable(problems)
+    return pictures, problems
+
+
+def _pick_frames(footage: Triplets) -> list[Tensor]:
+    count = min(len(footage) // _FRAMES_PER_PICTURE, 16) or 1
+    frames = []
+    for index in sample(range(len(footage)), count):
+        try:
+            frames.append(footage[index][1].clone())
+        except UnreadablePicture:  # training names and counts it
+            continue
+    return frames

@@ -1,0 +1,94 @@
+"""Label lists of videos: the forms in which Kinetics is passed around, and those of a spreadsheet."""
+
+import csv
+import functools
+import io
+import os
+import re
+from pathlib import Path
+
+from ....media.files.listing import list_entries
+from ....media.image.images import is_picture
+from ..catalogue import class_name
+from ..label_lists import Row, parse_list, read_text
+from .stored_videos import CLIP_SUFFIXES, VIDEOS, is_frame_folder, is_video, list_videos
+
+_SAMPLED_LINES = 50
+_KINETICS_HEADINGS = {"youtube_id", "time_start", "time_end"}
+_FILE_AND_LABEL = re.compile(rf'"?(.+?(?:{"|".join(map(re.escape, CLIP_SUFFIXES))}))"?(?: +([^ ,;|\t].*))?', re.I)
+
+
+class VideoListParser:
+    """Tells the forms apart by their first lines. `folder` is where the paths start, if not beside the list."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
+        self._index = functools.cache(_index_by_stem)  # both splits share one walk
+
+    def __call__(self, path: Path, label_column: str | None) -> list[Row]:
+        folder = self.folder or str(path.parent)
+
+        text = read_text(path)
+        lines = [(number, line.strip()) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
+        if lines and set(re.findall(r"\w+", lines[0][1])) >= _KINETICS_HEADINGS:
+            return _annotation_rows(path, text, self._index(folder))
+        sample = [_split_at_spaces(line, folder) for _, line in lines[:_SAMPLED_LINES]]
+        if 2 * sum(bool(label) for _, label in sample) <= len(sample):
+            return parse_list(path, label_column, VIDEOS._replace(is_sample=functools.partial(_is_clip, folder)))
+        rows = [Row(number, *_split_at_spaces(line, folder), None) for number, line in lines]
+        if several := next((row for row in rows if re.fullmatch(r"\d+( +\d+)+", row.label)), None):
+            raise ValueError(f"{path}, line {several.line} has several labels ({several.label}); a video takes one")
+        return rows
+
+
+def _locate(folder: str, name: str) -> str:
+    return os.path.join(folder, name.replace("\\", "/"))
+
+
+def _is_clip(folder: str, name: str) -> bool:
+    return is_video(name) or (bool(name) and is_frame_folder(_locate(folder, name)))
+
+
+def _split_at_spaces(line: str, folder: str) -> tuple[str, str]:
+    """`FILE LABEL`, `FOLDER LABEL` or `FOLDER FRAME_COUNT LABEL`. Paths and labels may hold spaces."""
+    if found := _FILE_AND_LABEL.fullmatch(line):
+        return found[1], class_name(found[2] or "")
+    for gap in reversed(list(re.finditer(" +", line))):
+        name, rest = line[: gap.start()].strip('"'), line[gap.end() :]
+        if rest[0] not in ",;|\t" and not is_video(name) and _is_clip(folder, name):
+            return name, class_name(_without_frame_count(rest, _locate(folder, name)))
+    return line, ""
+
+
+def _without_frame_count(text: str, frame_folder: str) -> str:
+    """A number before words may belong to the label, as in "3 point shot", unless the folder has that many frames."""
+    if not (found := re.fullmatch(r"(\d{1,9}) +(.+)", text)):
+        return text
+    if re.fullmatch(r"[\d ]+", found[2]):
+        return found[2]
+    frames = sum(map(is_picture, list_entries(frame_folder)[1]))
+    return found[2] if abs(int(found[1]) - frames) <= 1 else text  # tools that extract frames differ by one
+
+
+def _index_by_stem(folder: str) -> dict[str, str]:
+    return {path.stem: os.path.relpath(path, folder) for path in list_videos(folder)}
+
+
+def _annotation_rows(path: Path, text: str, found: dict[str, str]) -> list[Row]:
+    """Kinetics' own files name a stretch of a YouTube video. Downloaders save it as ID_START_END, or as ID."""
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.DictReader(io.StringIO(text.lstrip(), newline=""), delimiter=delimiter, restval="")
+    rows = []
+    try:
+        for cells in reader:
+            if identifier := cells["youtube_id"].strip():
+                start, end = (int(float(cells[key])) for key in ("time_start", "time_end"))
+                stem = f"{identifier}_{start:06d}_{end:06d}"
+                file = found.get(stem) or found.get(identifier) or f"{stem}.mp4"
+                label, split = cells.get("label", "").strip(), cells.get("split", "").strip().casefold()
+                rows.append(Row(reader.line_num, file, class_name(label), "val" if split == "validate" else split))
+    except (csv.Error, KeyError, ValueError, OverflowError) as error:
+        raise ValueError(f"{path}, line {reader.line_num} is not a row of Kinetics' annotations: {error}") from error
+    if len({row.split for row in rows}) == 1:  # then the file's name says which split it is
+        return [Row(row.line, row.path, row.label, None) for row in rows]
+    return rows

@@ -1,0 +1,65 @@
+"""Per-class figures of a classifier: as a table in the log, as JSON, and as a picture of the confusion matrix."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ...media.files.publishing import atomic_write
+from ...media.plots.confusion_matrix import draw_confusion
+from ...media.terminal import printable
+from ..engine.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+TABLE_ROWS = 20
+
+
+def report_classes(
+    names: Sequence[str], labels: Sequence[int], predicted: Sequence[int], folder: RunFolder | None
+) -> None:
+    counts = Counter(zip(labels, predicted, strict=True))  # sparse: 21,841 classes would need 4 GB as a matrix
+    figures = class_figures(names, counts)
+    logger.info("%s", _table(figures))
+    if folder:
+        with atomic_write(folder.class_figures) as file:
+            file.write(f"{json.dumps(figures, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+        with atomic_write(folder.confusion) as file:
+            draw_confusion(names, counts).save(file, "PNG")
+
+
+def class_figures(names: Sequence[str], counts: Counter[tuple[int, int]]) -> list[dict[str, Any]]:
+    """A figure whose denominator is zero is None."""
+    taken_for: list[dict[str, int]] = [{} for _ in names]
+    chosen: Counter[int] = Counter()
+    for (label, prediction), count in counts.most_common():
+        taken_for[label][names[prediction]] = count
+        chosen[prediction] += count
+    figures = []
+    for index, name in enumerate(names):
+        samples, correct = sum(taken_for[index].values()), counts[index, index]
+        figures.append(
+            {
+                "class": name,
+                "samples": samples,
+                "recall": correct / samples if samples else None,
+                "precision": correct / chosen[index] if chosen[index] else None,
+                "f1": 2 * correct / (samples + chosen[index]) if samples + chosen[index] else None,
+                "predicted_as": taken_for[index],
+            }
+        )
+    return figures
+
+
+def _table(figures: list[dict[str, Any]]) -> str:
+    rows, lines = [row | {"class": printable(row["class"])} for row in figures if row["samples"]], []
+    if len(rows) > TABLE_ROWS:
+        lines.append(f"the {TABLE_ROWS} of {len(rows)} classes with the lowest recall:")
+        rows = sorted(rows, key=lambda row: row["recall"])[:TABLE_ROWS]
+    width = max(len("class"), *(len(row["class"]) for row in rows))
+    lines.append(f"{'class':<{width}}  samples     recall  precision         f1")
+    for row in rows:
+        shares = ("-" if row[key] is None else f"{row[key]:.4f}" for key in ("recall", "precision", "f1"))
+        lines.append(f"{row['class']:<{width}}  {row['samples']:>7}" + "".join(f"{share:>11}" for share in shares))
+    return "\n".join(lines)

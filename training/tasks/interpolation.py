@@ -1,0 +1,137 @@
+"""The interpolation task: predict the frame between two others, scored by PSNR and SSIM."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics.functional.image import structural_similarity_index_measure
+
+from ...models import Checkpoint, Description, SepConvLite
+from ...models.interpolation.interpolators import INTERPOLATORS, is_interpolator
+from ..config.schema import EvalConfig, TrainConfig
+from ..data.interpolation.generated_motion import Dice, generate
+from ..data.interpolation.samples import InterpolationData, TrainingCrops, read_data
+from ..data.interpolation.textures import make_textures, texture_side
+from ..data.splitting import Purpose
+from ..engine.loaders import Batch
+from ..engine.speed import FastLoss, uses_graph
+from .task import Setup, Task, build_model
+
+_TEXTURES = {"cuda": 1024, "other": 128}  # made anew for each epoch
+_TEXTURE_PIXELS = 2**27  # in all, since each takes some tens of bytes while it is drawn
+_MOTION_WEIGHT = 0.04
+_ROUNDING_ERROR = 1 / 12 / 255**2  # the mean square of rounding to 8 bits: 58.9 dB
+_SSIM_WINDOW = 11
+
+
+def frame_scores(made: Tensor, truth: Tensor) -> dict[str, Tensor]:
+    """Of each frame, after rounding to 8 bits. PSNR has a ceiling, so that one perfect frame leaves the mean finite."""
+    made = made.clamp(0, 1).mul(255).round() / 255
+    error = (made - truth).double().square().mean((1, 2, 3))
+    bottom, right = (max(0, _SSIM_WINDOW - size) for size in truth.shape[2:])
+    made, truth = (F.pad(frame, (0, right, 0, bottom), mode="replicate") for frame in (made, truth))
+    ssim: Any = structural_similarity_index_measure(made, truth, data_range=1.0, reduction="none")
+    return {"psnr": -10 * error.clamp(min=_ROUNDING_ERROR).log10(), "ssim": ssim.view(-1)}
+
+
+class Objective(nn.Module):
+    """The loss on crops of footage and on generated samples, whose known motion teaches a model that has one."""
+
+    def __init__(self, model: nn.Module, textures: Tensor, extra_generated: int) -> None:
+        super().__init__()
+        self.model, self.textures, self.extra_generated = model, textures, extra_generated
+
+    def forward(self, batch: Tensor) -> Tensor:
+        """Each sample holds one triplet, or none if it is to be generated."""
+        footage = batch.flatten(0, 1)
+        generated = len(batch) - len(footage) + self.extra_generated
+        frames, time = footage / 255, torch.full((len(footage),), 0.5, device=footage.device)
+        any_time = isinstance(self.model, SepConvLite)
+        if generated:
+            with torch.autocast(footage.device.type, enabled=False):
+                made = generate(self.textures, generated, frames.shape[-1], Dice(frames.device), not any_time)
+            frames, time = torch.cat((made.frames, frames)), torch.cat((made.time, time))
+        first, middle, second = frames.unbind(1)
+        if not isinstance(self.model, SepConvLite):
+            return _picture_loss(self.model(first, second), middle)
+        estimate = self.model.estimate(first, second, time)
+        loss = _picture_loss(estimate.frame, middle)
+        return loss + _MOTION_WEIGHT * _motion_loss(estimate.motions, made.motion) if generated else loss
+
+
+def _picture_loss(made: Tensor, truth: Tensor) -> Tensor:
+    """The absolute error keeps detail. The root of each sample's squared error follows PSNR."""
+    error = made.float() - truth
+    return error.abs().mean() + (error.square().mean((1, 2, 3)) + _ROUNDING_ERROR).sqrt().mean()
+
+
+def _motion_loss(motions: list[Tensor], truth: Tensor) -> Tensor:
+    """The logarithm spares the network from chasing what no scale could have found."""
+    losses = []
+    for motion in motions:
+        truth = F.avg_pool2d(truth, 2) / 2
+        error = motion[: len(truth), :, : truth.shape[2], : truth.shape[3]] - truth
+        losses.append((error.square().sum(1) + 1e-4).sqrt().log1p().mean())
+    return torch.stack(losses).sum()
+
+
+class Interpolation(Task):
+    name = "interpolation"
+    monitor = "psnr"
+    data_config = InterpolationData
+
+    @classmethod
+    def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
+        if config.augmentation:
+            raise ValueError("the augmentation settings are for classifiers; an interpolator's data has its own")
+        if config.trainer.compile:
+            raise ValueError("trainer.compile=true is for classifiers")
+        return cls._set_up(config, checkpoint, "train")
+
+    @classmethod
+    def set_up_scoring(cls, config: EvalConfig, checkpoint: Checkpoint | None) -> Setup:
+        trained_on = checkpoint.description.data if checkpoint and checkpoint.description else {}
+        return cls._set_up(config, checkpoint, "validate" if trained_on.get("root") == config.data.root else "score")
+
+    @classmethod
+    def _set_up(cls, config: TrainConfig | EvalConfig, checkpoint: Checkpoint | None, purpose: Purpose) -> Setup:
+        name = config.model.name
+        if not is_interpolator(name):
+            raise ValueError(f"model.name={name} is no frame interpolator; choose from {', '.join(INTERPOLATORS)}")
+        model, arguments = build_model(config.model, checkpoint)
+        description = Description(cls.name, name, arguments, [], {}, config.data.recorded())
+        return Setup(model, description, **read_data(config.data, purpose))
+
+    def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
+        super().__init__(model, description, config)
+        self._textures = torch.empty(0)
+
+    def on_train_epoch_start(self) -> None:
+        crops = self.loaders.train_set
+        assert self.config is not None and isinstance(crops, TrainingCrops)
+        if crops.triplets is None or self.config.data.extra_generated:
+            seed = hash((self.config.seed, self.loaders.epoch, self.global_rank)) % 2**32
+            dice = Dice(self.device, torch.Generator(self.device).manual_seed(seed))
+            side = texture_side(crops.size)
+            count = min(_TEXTURES.get(self.device.type, _TEXTURES["other"]), _TEXTURE_PIXELS // side**2)
+            textures = make_textures(crops.pictures, count, side, dice)
+            # In place, since a graph holds their address.
+            self._textures = self._textures.copy_(textures) if len(self._textures) else textures
+
+    def compute_loss(self, batch: Batch) -> Tensor:
+        assert self.config is not None
+        if self.fast_loss is None:  # not before the first epoch has made its textures
+            objective = Objective(self.model, self._textures, self.config.data.extra_generated)
+            graph = uses_graph(self.config, self.device, str(self.trainer.precision), by_default=True)
+            self.fast_loss = FastLoss(objective, self.config.data.batch_size, graph, compile=False)
+        return self.fast_loss(batch)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self._textures = torch.empty(0)
+
+    def score_batch(self, batch: Batch) -> dict[str, Tensor]:
+        with torch.autocast(self.device.type, enabled=False):  # bf16 filters would cost decibels
+            first, middle, second = (batch / 255).unbind(1)
+            return frame_scores(self.model(first.to(self.dtype), second.to(self.dtype)).float(), middle)
