@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import moves
 from .devices import true_float32
 
 
@@ -28,17 +29,17 @@ def effective_receptive_field(model: nn.Module, images: Iterable[Tensor]) -> Ten
     return total / total.sum()
 
 
-def holding_square(field: Tensor, share: float) -> tuple[int, int, int]:
-    """Top, left and side of the smallest square around the field's centre of mass that holds `share` of it."""
+def holding_square(field: Tensor, fraction: float) -> tuple[int, int, int]:
+    """Top, left and side of the smallest square around the field's centre of mass that holds `fraction` of it."""
     rows, columns = (torch.arange(size) for size in field.shape)
     row, column = round((field.sum(1) @ rows.to(field)).item()), round((field.sum(0) @ columns.to(field)).item())
     distance = torch.maximum((rows - row).abs()[:, None], (columns - column).abs())
     within = torch.bincount(distance.flatten(), field.flatten()).cumsum(0)
-    radius = int((within < share * within[-1]).sum())
+    radius = int((within < fraction * within[-1]).sum())
     return row - radius, column - radius, 2 * radius + 1
 
 
-def cloud_pictures(count: int, size: int) -> Iterator[Tensor]:
+def cloud_images(count: int, size: int) -> Iterator[Tensor]:
     """Repeatable RGB noise in [0, 1] with as much contrast at each scale as at any other, as photographs have."""
     generator = torch.Generator().manual_seed(0)
     for _ in range(count):
@@ -56,3 +57,6 @@ def _last_feature_map(model: Any, image: Tensor) -> Tensor:
     if features.ndim != 4:
         raise ValueError(f"{type(model).__name__} gives no feature map whose centre could be followed")
     return features.movedim(-1, 1) if getattr(model, "output_fmt", None) == "NHWC" else features
+
+
+__getattr__ = moves.attributes_of(__name__)

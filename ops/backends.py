@@ -64,10 +64,12 @@ def decide_without_cudnn(
     if backend == "cudnn":
         return Decision("torch", "cuDNN has no such operator", forced=True)
     module = kernels.get(device.type)
-    obstacle = module.obstacle(sizes, dtype, device) if module else f"there are no kernels for {device.type} devices"
-    if obstacle and backend == "custom":
-        raise KernelError(f"backend 'custom' cannot run: {obstacle}")
-    return Decision("torch", obstacle, forced=True) if obstacle else Decision("custom", "our kernels can run")
+    reason = (
+        module.unsupported_reason(sizes, dtype, device) if module else f"there are no kernels for {device.type} devices"
+    )
+    if reason and backend == "custom":
+        raise KernelError(f"backend 'custom' cannot run: {reason}")
+    return Decision("torch", reason, forced=True) if reason else Decision("custom", "our kernels can run")
 
 
 def take_definition(backend: str, circumstance: str, has_cudnn: bool = False) -> None:

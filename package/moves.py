@@ -110,7 +110,21 @@ MOVES = {
 }
 
 # By present module, from a released name to the present one. Such a module sets `__getattr__` to `attributes_of`.
-RENAMES: dict[str, dict[str, str]] = {}
+RENAMES: dict[str, dict[str, str]] = {
+    "models.checkpoints.records": {"picture_preprocessing": "image_preprocessing"},
+    "models.receptive_field": {"cloud_pictures": "cloud_images"},
+    "ops.dcnv4.cpu": {"obstacle": "unsupported_reason"},
+    "ops.dcnv4.cuda": {"obstacle": "unsupported_reason"},
+    "ops.depthwise.cpu": {"obstacle": "unsupported_reason"},
+    "ops.depthwise.cuda": {"obstacle": "unsupported_reason", "launch_in_shares": "launch_in_splits"},
+    "ops.depthwise.plans.helpers": {"sum_shares": "sum_splits"},
+    "ops.runtime.cache": {"write_obstacle": "unwritable_reason"},
+    "ops.runtime.cpp": {"library_or_obstacle": "library_or_reason", "obstacle": "unsupported_reason"},
+    "ops.runtime.gpu": {"obstacle": "unsupported_reason"},
+    "ops.runtime.plan": {"Card": "GpuProperties"},
+    "ops.sepconv.cpu": {"obstacle": "unsupported_reason"},
+    "ops.sepconv.cuda": {"obstacle": "unsupported_reason"},
+}
 
 
 class _MovedModules:

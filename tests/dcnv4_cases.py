@@ -79,10 +79,10 @@ def formula(value, offset_mask, case):
         x, y = x.where(near, 0), y.where(near, 0)
         left, top = x.detach().floor(), y.detach().floor()
         across, down = ((left, left + 1 - x), (left + 1, x - left)), ((top, top + 1 - y), (top + 1, y - top))
-        for (column, x_share), (row, y_share) in itertools.product(across, down):
+        for (column, x_coeff), (row, y_coeff) in itertools.product(across, down):
             inside = near & (column >= 0) & (column < width) & (row >= 0) & (row < height)
             neighbour = planes[n, row.long().clamp(0, height - 1), column.long().clamp(0, width - 1), g]
-            total = total + (weight * x_share * y_share * inside)[..., None] * neighbour
+            total = total + (weight * x_coeff * y_coeff * inside)[..., None] * neighbour
     return total.flatten(3)
 
 

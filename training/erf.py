@@ -16,7 +16,7 @@ from ..media.terminal import printable
 from ..models import TrainedClassifier
 from ..models.deploy.trained import size_refusal
 from ..models.devices import usable_device
-from ..models.receptive_field import cloud_pictures, effective_receptive_field, holding_square
+from ..models.receptive_field import cloud_images, effective_receptive_field, holding_square
 from ..models.video.clips import takes_clips
 from .data.image.preprocessing import Preprocess
 from .predict import find_pictures
@@ -29,7 +29,7 @@ SHARES = (0.5, 0.9)
 def sample_pictures(inputs: Iterable[str | os.PathLike[str]], count: int, size: int) -> list[Image.Image]:
     """Up to `count` square pictures from all over these files and folders, or generated ones if there are none."""
     if not (files := find_pictures(inputs)):
-        return [to_pil_image(cloud) for cloud in cloud_pictures(count, size)]
+        return [to_pil_image(cloud) for cloud in cloud_images(count, size)]
     shuffled = [files[index] for index in torch.randperm(len(files), generator=torch.Generator().manual_seed(0))]
     pictures = [ImageOps.fit(picture, (size, size)) for picture in islice(_readable(shuffled), count)]
     if not pictures:

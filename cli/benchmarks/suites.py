@@ -81,10 +81,10 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> Suite:
 def _check_tunable(chosen: Sequence[rows.AnyRow], device: torch.device) -> None:
     if not chosen or not all(isinstance(row, rows.DeformableRow) for row in chosen):
         raise ValueError("--tune is for DCNv4 only: name D rows, or give --shape and --groups")
-    if obstacle := gpu.obstacle(device):
-        raise ValueError(f"--tune needs a GPU that the kernels run on, but {obstacle}")
-    if obstacle := cache.write_obstacle():
-        raise ValueError(f"--tune cannot write to {cache.folder()} ({obstacle}); set WIDEKERNEL_CACHE_DIR")
+    if reason := gpu.unsupported_reason(device):
+        raise ValueError(f"--tune needs a GPU that the kernels run on, but {reason}")
+    if reason := cache.unwritable_reason():
+        raise ValueError(f"--tune cannot write to {cache.folder()} ({reason}); set WIDEKERNEL_CACHE_DIR")
 
 
 def _backends_for(row: rows.AnyRow, device: torch.device) -> tuple[str, ...]:

@@ -26,8 +26,8 @@ def tune_and_report(row: DeformableRow, dtype: str, device: torch.device) -> boo
     print(f"Tuning {row.name} in {dtype}", flush=True)
     faults: list[str] = []
     try:
-        if obstacle := cuda.obstacle(row.geometry, DTYPES[dtype], device):
-            raise KernelError(obstacle)
+        if reason := cuda.unsupported_reason(row.geometry, DTYPES[dtype], device):
+            raise KernelError(reason)
         problem, gpu = Problem(row, dtype, device), gpu_for(device)
         _compile_ahead(problem, gpu)
         for line in tune(problem, gpu, lambda work: timing.device_time(work, _BUDGET_SECONDS).milliseconds, faults):
@@ -42,9 +42,11 @@ def tune_and_report(row: DeformableRow, dtype: str, device: torch.device) -> boo
 def _compile_ahead(problem: Problem, gpu: Gpu) -> None:
     """On all cores, as compiling takes longer than the search."""
     tasks = _tasks(problem)
-    variants = {plans.launch(task, tiling).variant for task in tasks for tiling in tilings.candidates(task, gpu.card)}
+    variants = {
+        plans.launch(task, tiling).variant for task in tasks for tiling in tilings.candidates(task, gpu.properties)
+    }
     with ThreadPoolExecutor() as pool:
-        list(pool.map(functools.partial(nvrtc.compile_cubin, architecture=gpu.card.architecture), variants))
+        list(pool.map(functools.partial(nvrtc.compile_cubin, architecture=gpu.properties.architecture), variants))
 
 
 def tune(problem: Problem, gpu: Gpu, clock: Clock, faults: list[str]) -> Iterator[str]:
@@ -53,7 +55,7 @@ def tune(problem: Problem, gpu: Gpu, clock: Clock, faults: list[str]) -> Iterato
         *operands, like = _tensors(problem, task.name)
         result = torch.empty_like(like)
         times: dict[plans.Tiling | None, float] = {}
-        for tiling in tilings.candidates(task, gpu.card):
+        for tiling in tilings.candidates(task, gpu.properties):
             work, checked = functools.partial(cuda.run, task, tiling, gpu, *operands, result), Measurement()
             result.fill_(torch.nan)  # or it would still hold the last candidate's right answer
             work()
@@ -65,8 +67,8 @@ def tune(problem: Problem, gpu: Gpu, clock: Clock, faults: list[str]) -> Iterato
         if not times:
             continue
         best = min(times, key=times.__getitem__)
-        tuned.keep(task, gpu.card, best)
-        usual = times.get(tilings.choose(task, gpu.card))
+        tuned.keep(task, gpu.properties, best)
+        usual = times.get(tilings.choose(task, gpu.properties))
         untuned = f", untuned {usual:.3g} ms" if usual else ""
         yield f"{task.name}: best of {len(times)}, {times[best]:.3g} ms{untuned}: {_describe(task, best)}"
 

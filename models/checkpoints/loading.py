@@ -114,7 +114,7 @@ def _adapt_input(name: str, given: dict[str, Tensor], own: Mapping[str, Tensor])
     theirs, ours = given[key].shape[1], own[key].shape[1]
     if theirs == ours or theirs not in (1, 3):
         return None
-    # Either way, a grey picture gives the same response as before.
+    # Either way, a grey image gives the same response as before.
     flat = given[key].flatten(2, -2)  # timm takes 2-D kernels only
     adapted = adapt_input_conv(ours, flat) if theirs == 3 else flat.repeat(1, ours, 1, 1) / ours
     given[key] = adapted.unflatten(2, given[key].shape[2:-1])

@@ -8,6 +8,8 @@ from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_co
 from timm.models import PretrainedCfg, get_pretrained_cfg
 from torch import nn
 
+from ... import moves
+
 
 def weight_record(size: int, **fields: Any) -> dict[str, Any]:
     """ImageNet's usual preprocessing at this size. From 384 pixels up the authors resize without cropping."""
@@ -35,7 +37,7 @@ def size_arguments(name: str, image_size: int | None) -> dict[str, Any]:
     return {"img_size": image_size} if image_size and record and record.fixed_input_size else {}
 
 
-def picture_preprocessing(model: nn.Module, in_chans: int | None) -> dict[str, Any]:
+def image_preprocessing(model: nn.Module, in_chans: int | None) -> dict[str, Any]:
     """timm's settings for the model's weights."""
     config = resolve_model_data_config(model)
     channels = in_chans or config["input_size"][0]
@@ -58,3 +60,6 @@ def imagenet_class_names(model: Any) -> list[str] | None:
         return None
     imagenet = ImageNetInfo(subset)
     return [imagenet.index_to_description(index) for index in range(model.num_classes)]
+
+
+__getattr__ = moves.attributes_of(__name__)

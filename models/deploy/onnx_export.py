@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 OPSET = 18
 INPUT, OUTPUT = "images", "logits"
 MAX_BYTES = 2**31 - 2**24  # protobuf's limit on one file, less room for the graph
-# The exporter fixes any axis that it sees at length 1, as the last feature map of a small picture has.
+# The exporter fixes any axis that it sees at length 1, as the last feature map of a small image has.
 _TRACED_SIZE = (160, 192)
 _MOST_TERMS = 150
 
@@ -60,7 +60,7 @@ def to_onnx(classifier: TrainedClassifier, merged: nn.Module, fixed_size: bool =
             traced = [max(pair) for pair in zip(own, _TRACED_SIZE, strict=True)]
             return _checked_graph(classifier, merged, traced, [(1, own), (3, others[0]), (1, others[1])], True)
         except RuntimeError as error:
-            logger.warning("the graph takes only %dx%d pictures. With a free resolution, %s", *own, error)
+            logger.warning("the graph takes only %dx%d images. With a free resolution, %s", *own, error)
     return _checked_graph(classifier, merged, own, [(1, own), (3, own)], False)
 
 

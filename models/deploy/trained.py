@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.checkpoint import Checkpoint, Description, read_checkpoint
-from ..checkpoints.records import find_record, imagenet_class_names, layer_names, picture_preprocessing, size_arguments
+from ..checkpoints.records import find_record, image_preprocessing, imagenet_class_names, layer_names, size_arguments
 from ..factory import create_model
 from ..image.classifier import classifier_heads
 from ..interpolation.interpolators import is_interpolator
@@ -52,7 +52,7 @@ def load_classifier(
         source: A weight file, or the name of a model whose pretrained weights can be downloaded.
         model_name: The model in a timm or official file. Its tag selects the preprocessing.
         class_names: In the order of the logits. Default: the file's, else ImageNet's if the count fits, else numbers.
-        image_size: The height and width that pictures are brought to. Default: as the model was trained.
+        image_size: The height and width that images are brought to. Default: as the model was trained.
         untrained: Give a model's name random weights.
     """
     checkpoint = None
@@ -87,7 +87,7 @@ def load_classifier(
         description = replace(description, preprocessing=resized)
     classifier = TrainedClassifier(model, description)
     if image_size and (refusal := size_refusal(classifier, (image_size, image_size))):
-        raise ValueError(f"{name} does not take pictures of {image_size}x{image_size}: {refusal}")
+        raise ValueError(f"{name} does not take images of {image_size}x{image_size}: {refusal}")
     return classifier
 
 
@@ -165,7 +165,7 @@ def _describe(name: str, arguments: dict[str, Any], model: Any) -> Description:
         model_name=name,
         model_arguments=arguments | {"num_classes": model.num_classes},
         class_names=_default_class_names(model),
-        preprocessing=(clip_preprocessing if clips else picture_preprocessing)(model, arguments.get("in_chans")),
+        preprocessing=(clip_preprocessing if clips else image_preprocessing)(model, arguments.get("in_chans")),
         data={"name": "video_folder" if clips else "folder", "root": None, "batch_size": 8 if clips else 32},
     )
 

@@ -164,7 +164,7 @@ class RepLKNet(StagedClassifier):
         kernel_sizes: The large kernel of each stage.
         small_kernel: The kernel beside each large one; 0 or None for none.
         depthwise_ratio: Channels of the large kernels over those of their stage.
-        small_images: For pictures of about 32 pixels: the stem reduces by two only, and it and the transitions are
+        small_images: For images of about 32 pixels: the stem reduces by two only, and it and the transitions are
             dense 3x3 layers around a max pool.
     """
 

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "sepconv_lite"
 HALVINGS = 4  # by a model that makes only midpoints
-_MEMORY_SHARE = 0.7  # of what is free
+_MEMORY_FRACTION = 0.7  # of what is free
 _BRIGHTEST = 4  # video's wildest colours reach 2.2
 _MAX_PIXELS = 4096 * 4096  # at once: some of PyTorch's CUDA kernels count a feature map's elements in 32 bits
 
@@ -71,7 +71,7 @@ class FrameInterpolator:
         # Only our network is made for fp16 and for graphs. The authors' were published in fp32.
         self.replay = Replay(self.model.half()) if self._any_time and self.device.type == "cuda" else None
         bytes_per_pixel = INTERPOLATORS[get_arch_name(self.name)].bytes_per_pixel
-        affordable = memory.free_bytes(self.device) * _MEMORY_SHARE / bytes_per_pixel
+        affordable = memory.free_bytes(self.device) * _MEMORY_FRACTION / bytes_per_pixel
         self._pixels = min(int(affordable), _MAX_PIXELS)  # that the model may see at once
 
     def __call__(self, first: Tensor, second: Tensor, time: float = 0.5) -> Tensor:
@@ -144,7 +144,7 @@ class FrameInterpolator:
                     return (self.replay or self.model)(first, second, **arguments)
                 if self.replay:
                     self.replay.forget()
-                smallest = True  # if the whole frame's share of the work fails, no tile helps
+                smallest = True  # if the whole frame's part of the work fails, no tile helps
                 tiles = tiling.prepare(self.model, first, second, **arguments)
                 side = self.tile_used = min(tiles.side_for(self._pixels), self.tile or max(height, width))
                 outer = side + 2 * tiles.margin

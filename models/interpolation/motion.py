@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .frames import pad_to_multiple
 
-CELL = 4  # pixels of a scale's picture to a cell of its motion
+CELL = 4  # pixels of a scale's frame to a cell of its motion
 _SEARCH = 4  # cells that are compared in each direction
 _BLOCK = 8  # cells along a side of the blocks that are compared by one matrix product
 _COARSEST = 18  # scales are added until the shorter side has at most this many cells

@@ -66,9 +66,9 @@ def _double(x: Tensor, dim: int, axis: _Axis) -> Tensor:
     scale = axis.tile // size
     start, whole = axis.start // scale, axis.frame // scale
     numerators = (2 * start + torch.arange(2 * size, device=x.device)) * (whole - 1)
-    below, share = numerators // (2 * whole - 1) - start, numerators % (2 * whole - 1) / (2 * whole - 1)
+    below, fraction = numerators // (2 * whole - 1) - start, numerators % (2 * whole - 1) / (2 * whole - 1)
     low, high = (x.index_select(dim, index.clamp(0, size - 1)) for index in (below, below + 1))
-    return low.lerp_(high, share.to(x.dtype).view(-1, *[1] * (3 - dim)))
+    return low.lerp_(high, fraction.to(x.dtype).view(-1, *[1] * (3 - dim)))
 
 
 class SepConv(nn.Module):

@@ -15,7 +15,7 @@ from .frames import check_frames, pad_to_multiple
 from .motion import CELL, MotionEstimator, Residual, enlarge, for_layer, halve, offsets_to_frames, warp, zeroed
 
 _TAPS = 7
-_MOTION_WIDTH, _PICTURE_WIDTH = 96, 48
+_MOTION_WIDTH, _FRAME_WIDTH = 96, 48
 
 
 class Estimate(NamedTuple):
@@ -34,14 +34,14 @@ class SepConvLite(nn.Module):
         super().__init__()
         self.motion = MotionEstimator(_MOTION_WIDTH)
         # All of these work at half the frame's size.
-        self.context = nn.ConvTranspose2d(_MOTION_WIDTH, _PICTURE_WIDTH, 2, stride=2, bias=False)
-        self.rough_view = nn.Conv2d(8, _PICTURE_WIDTH, 4, stride=2, padding=1)
-        self.aligner = Residual(_PICTURE_WIDTH)
-        self.offsets = zeroed(nn.Conv2d(_PICTURE_WIDTH, 4, 3, padding=1, bias=False))
-        self.aligned_view = nn.Conv2d(8, _PICTURE_WIDTH, 4, stride=2, padding=1)
-        self.composer = nn.Sequential(Residual(_PICTURE_WIDTH, dilation=2), Residual(_PICTURE_WIDTH))
+        self.context = nn.ConvTranspose2d(_MOTION_WIDTH, _FRAME_WIDTH, 2, stride=2, bias=False)
+        self.rough_view = nn.Conv2d(8, _FRAME_WIDTH, 4, stride=2, padding=1)
+        self.aligner = Residual(_FRAME_WIDTH)
+        self.offsets = zeroed(nn.Conv2d(_FRAME_WIDTH, 4, 3, padding=1, bias=False))
+        self.aligned_view = nn.Conv2d(8, _FRAME_WIDTH, 4, stride=2, padding=1)
+        self.composer = nn.Sequential(Residual(_FRAME_WIDTH, dilation=2), Residual(_FRAME_WIDTH))
         # For each of 2x2 pixels and both frames: a vertical filter, a horizontal one, and a vote in the blend.
-        self.filters = zeroed(nn.Conv2d(_PICTURE_WIDTH, 4 * 2 * (2 * _TAPS + 1), 1, bias=False))
+        self.filters = zeroed(nn.Conv2d(_FRAME_WIDTH, 4 * 2 * (2 * _TAPS + 1), 1, bias=False))
         self.to(memory_format=torch.channels_last)
 
     def forward(
@@ -109,7 +109,7 @@ def _filter_and_blend(aligned: Tensor, predicted: Tensor, time: Tensor) -> Tenso
         part.to(aligned.dtype, memory_format=torch.contiguous_format, copy=True).flatten(5).flatten(3, 4).flatten(0, 1)
         for part in shuffled.split(2 * _TAPS, 2)
     )
-    with torch.autocast(aligned.device.type, enabled=False):  # half precision would band a 10-bit picture
+    with torch.autocast(aligned.device.type, enabled=False):  # half precision would band a 10-bit frame
         taps = taps.unflatten(1, (2, _TAPS))
         identity = torch.eye(_TAPS, dtype=taps.dtype, device=taps.device)[_TAPS // 2, :, None, None]
         vertical, horizontal = (taps - taps.mean(2, keepdim=True)).add_(identity).unbind(1)

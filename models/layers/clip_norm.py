@@ -1,6 +1,6 @@
 """BatchNorm for the early layers of a video model, which have few channels of millions of values each.
 
-PyTorch's GPU kernels sum each channel in one thread block, which then leaves most of the card idle. Here every clip
+PyTorch's GPU kernels sum each channel in one thread block, which then leaves most of the GPU idle. Here every clip
 has blocks of its own, and their sums are joined as `SyncBatchNorm` joins those of several GPUs, by the same kernels.
 """
 

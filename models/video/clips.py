@@ -35,7 +35,7 @@ def takes_clips(model_name: str) -> bool:
 
 
 def check_clips(x: Tensor) -> Tensor:
-    """`nn.Conv3d` would take a batch of three pictures for one clip."""
+    """`nn.Conv3d` would take a batch of three images for one clip."""
     if x.ndim != 5:
         raise ValueError(f"a video model takes (batch, channels, frames, height, width), got shape {tuple(x.shape)}")
     return x

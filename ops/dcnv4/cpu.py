@@ -6,14 +6,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ... import moves
 from ..runtime import cpp, threads
 from .geometry import Geometry
 
 SOURCE = Path(__file__).parent / "kernels" / "cpu_dcnv4.cpp"
 
 
-def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
-    return cpp.obstacle(SOURCE, dtype)
+def unsupported_reason(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
+    return cpp.unsupported_reason(SOURCE, dtype)
 
 
 def forward(geometry: Geometry, value: Tensor, offset_mask: Tensor, output: Tensor) -> None:
@@ -53,3 +54,6 @@ def _run(
     addresses = struct.pack("5P", *(0 if tensor is None else tensor.data_ptr() for tensor in tensors))
     if not getattr(library, name)(threads.describe(), _describe(geometry), addresses):
         raise MemoryError(f"no memory left for the buffers of the dcnv4 {name} on shape {geometry.value_shape}")
+
+
+__getattr__ = moves.attributes_of(__name__)

@@ -5,6 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from ... import moves
 from ..runtime import gpu as runtime
 from ..runtime.plan import MOST_INDICES, Gpu
 from . import plans, tilings, tuned
@@ -14,14 +15,14 @@ from .plans import Task, Tiling
 _LONGEST = 2**28  # a row's bytes, and sums of a few coordinates, stay within 32 bits
 
 
-def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
+def unsupported_reason(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the kernels cannot run."""
     if geometry.batch * max(prod(geometry.size), prod(geometry.out_size)) > MOST_INDICES:
         return f"value and the output may have at most {MOST_INDICES:,} pixels each"
     padded = (size + 2 * padding for size, padding in zip(geometry.size, geometry.padding, strict=True))
     if max(*padded, geometry.channels, geometry.columns) > _LONGEST:
         return f"an axis of value, with its padding, or of offset_mask may have at most {_LONGEST:,} elements"
-    return runtime.obstacle(device)
+    return runtime.unsupported_reason(device)
 
 
 def forward(geometry: Geometry, value: Tensor, offset_mask: Tensor, output: Tensor, gpu: Gpu | None = None) -> None:
@@ -67,4 +68,7 @@ def _run_chosen(name: str, geometry: Geometry, gpu: Gpu | None, *tensors: Tensor
     task = Task(name, geometry, tensors[0].dtype)
     # The tiling decides the order of sums, and repeatable results must not depend on what a cache holds.
     choose = tilings.choose if torch.are_deterministic_algorithms_enabled() else tuned.choose
-    run(task, choose(task, gpu.card), gpu, *tensors)
+    run(task, choose(task, gpu.properties), gpu, *tensors)
+
+
+__getattr__ = moves.attributes_of(__name__)

@@ -27,12 +27,12 @@ class _Points(NamedTuple):
     """Each tensor begins with the axes (pixels..., groups, points)."""
 
     rows: Tensor  # (..., 2, 2): the neighbours in `_table`, by y and then x
-    shares: Tensor  # (..., 2, 2): for x and then y, those of the lower and the upper neighbour
+    coeffs: Tensor  # (..., 2, 2): for x and then y, those of the lower and the upper neighbour
     weights: Tensor
     counts: Tensor  # whether it is near enough to the map, or NaN
 
     def bilinear(self) -> Tensor:
-        return self.shares[..., 1, :, None] * self.shares[..., 0, None, :]
+        return self.coeffs[..., 1, :, None] * self.coeffs[..., 0, None, :]
 
     def factors(self) -> Tensor:
         return (self.weights[..., None, None] * self.bilinear())[..., None]
@@ -136,11 +136,11 @@ def _sample(table: Tensor, points: _Points) -> Tensor:
 
 def _point_gradients(points: _Points, dots: Tensor, offset_scale: float) -> Tensor:
     """`dots` holds each neighbour's product with the output's gradient."""
-    by_x = (points.shares[..., 1, :] * (dots[..., 1] - dots[..., 0])).sum(-1)
-    by_y = (points.shares[..., 0, :] * (dots[..., 1, :] - dots[..., 0, :])).sum(-1)
+    by_x = (points.coeffs[..., 1, :] * (dots[..., 1] - dots[..., 0])).sum(-1)
+    by_y = (points.coeffs[..., 0, :] * (dots[..., 1, :] - dots[..., 0, :])).sum(-1)
     offsets = torch.stack((by_x, by_y), -1) * (offset_scale * points.weights[..., None])
     weights = (points.bilinear() * dots).sum((-2, -1))
-    offsets = torch.where(points.shares.isnan().any(-1).any(-1, keepdim=True), torch.nan, offsets)
+    offsets = torch.where(points.coeffs.isnan().any(-1).any(-1, keepdim=True), torch.nan, offsets)
     offsets = torch.where(points.counts[..., None], offsets, 0)
     return torch.cat((offsets.flatten(-2), torch.where(points.counts, weights, 0)), -1).flatten(-2)
 

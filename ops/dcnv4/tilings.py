@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..runtime.plan import Card, ceil_div
+from ..runtime.plan import GpuProperties, ceil_div
 from . import plans
 from .geometry import Geometry
 from .plans import Task, Tiling
@@ -26,10 +26,10 @@ class Costs(NamedTuple):
     point_unit: float  # for each point and unit of channels
     window_byte: float
     narrow_window_byte: float  # where pixels are not aligned to 16 bytes
-    few_warps: float  # the time grows by this share, divided by the number of resident warps
+    few_warps: float  # the time grows by this fraction, divided by the number of resident warps
     few_blocks: float
     uneven: float  # like `few_blocks`, where a block's warps do not divide among the 4 schedulers
-    last_wave: float  # the share of a wave of blocks that the start and the end waste
+    last_wave: float  # the fraction of a wave of blocks that the start and the end waste
     direct_point: float
     direct_point_unit: float
 
@@ -43,28 +43,28 @@ _COSTS = {
 
 
 @lru_cache(maxsize=4096)
-def choose(task: Task, card: Card) -> Tiling | None:
+def choose(task: Task, properties: GpuProperties) -> Tiling | None:
     """None stands for the direct kernel."""
     reach = _usual_reach(task.geometry)
-    tilings = [tiling for units in _depths(task) for tiling in _fitting(task, card, units, reach)]
-    return min([*tilings, None], key=lambda tiling: _estimate(task, tiling, card))
+    tilings = [tiling for units in _depths(task) for tiling in _fitting(task, properties, units, reach)]
+    return min([*tilings, None], key=lambda tiling: _estimate(task, tiling, properties))
 
 
-def candidates(task: Task, card: Card) -> list[Tiling | None]:
+def candidates(task: Task, properties: GpuProperties) -> list[Tiling | None]:
     """What is worth timing, starting with what `choose` gives."""
     usual = _usual_reach(task.geometry)
-    found = [choose(task, card), None]
+    found = [choose(task, properties), None]
     for units, reach in product(_depths(task), (usual // 2, usual, 3 * usual // 2, 2 * usual, 3 * usual)):
-        fitting = _fitting(task, card, units, reach)
-        found += sorted(fitting, key=lambda tiling: _estimate(task, tiling, card))[:_SEARCHED]
+        fitting = _fitting(task, properties, units, reach)
+        found += sorted(fitting, key=lambda tiling: _estimate(task, tiling, properties))[:_SEARCHED]
     return list(dict.fromkeys(found))
 
 
-def fits(task: Task, tiling: Tiling, card: Card) -> bool:
+def fits(task: Task, tiling: Tiling, properties: GpuProperties) -> bool:
     return (
         _suits_tiles(task)
         and tiling.threads <= plans.MOST_THREADS
-        and plans.shared_bytes(task, tiling) <= card.shared_bytes
+        and plans.shared_bytes(task, tiling) <= properties.shared_bytes
         and plans.blocks(task, tiling) < 2**31
         and not (
             (task.name, task.dtype) == ("value_gradient", torch.float32)
@@ -73,13 +73,13 @@ def fits(task: Task, tiling: Tiling, card: Card) -> bool:
     )
 
 
-def _estimate(task: Task, tiling: Tiling | None, card: Card) -> float:
+def _estimate(task: Task, tiling: Tiling | None, properties: GpuProperties) -> float:
     """Picoseconds, without those of the launch."""
     geometry, costs = task.geometry, _COSTS[task.name]
     if tiling is None:
         points = geometry.batch * prod(geometry.out_size) * geometry.groups * geometry.points
         units = ceil_div(geometry.group_channels, task.unit)
-        return points * (costs.direct_point + units * costs.direct_point_unit) / card.multiprocessors
+        return points * (costs.direct_point + units * costs.direct_point_unit) / properties.multiprocessors
 
     # Warps below the map's last row have no pixels, and only help with the window.
     full_tiles, rest = divmod(geometry.out_size[0], tiling.height)
@@ -89,9 +89,11 @@ def _estimate(task: Task, tiling: Tiling | None, card: Card) -> float:
     block += plans.window_bytes(task, tiling) * (costs.window_byte if aligned else costs.narrow_window_byte)
     block *= plans.parts(task, tiling) if task.name == "offset_gradient" else 1
 
-    blocks, warps = ceil_div(plans.blocks(task, tiling), card.multiprocessors), tiling.threads // 32
+    blocks, warps = ceil_div(plans.blocks(task, tiling), properties.multiprocessors), tiling.threads // 32
     room_for_warps = 4 * ceil_div(tiling.largest_blocks * plans.MOST_THREADS, 128)
-    room_for_blocks = (card.shared_bytes + 1024) // (plans.shared_bytes(task, tiling) + 1024)  # each costs 1 KB more
+    room_for_blocks = (properties.shared_bytes + 1024) // (
+        plans.shared_bytes(task, tiling) + 1024
+    )  # each costs 1 KB more
     resident = min(blocks, room_for_warps // warps, room_for_blocks)
     slowdown = (
         1 + costs.few_warps / (resident * warps) + (costs.few_blocks + costs.uneven * (-warps % 4) / warps) / resident
@@ -121,10 +123,10 @@ def _evenly(length: int, most: int) -> int:
     return ceil_div(length, ceil_div(length, most))
 
 
-def _fitting(task: Task, card: Card, units: int, reach: int) -> list[Tiling]:
+def _fitting(task: Task, properties: GpuProperties, units: int, reach: int) -> list[Tiling]:
     """For a few widths, the highest tile that each number of warps has threads for."""
     height, width = task.geometry.out_size
     widths = {_evenly(width, most) for most in (8, 16, 24, 32, 64, plans.MOST_THREADS)}
     counts = range(32, plans.MOST_THREADS + 1, 32)
     sizes = {(min(height, threads // across), across) for across in widths for threads in counts if threads >= across}
-    return [tiling for size in sorted(sizes) if fits(task, tiling := Tiling(*size, units, reach), card)]
+    return [tiling for size in sorted(sizes) if fits(task, tiling := Tiling(*size, units, reach), properties)]

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 
 from ..runtime import cache as disk
 from ..runtime import nvrtc
-from ..runtime.plan import Card
+from ..runtime.plan import GpuProperties
 from ..runtime.sources import with_headers
 from . import plans, tilings
 from .plans import Task, Tiling
@@ -14,25 +14,25 @@ _NAME = "dcnv4-tiling"
 
 
 @lru_cache(maxsize=4096)
-def choose(task: Task, card: Card) -> Tiling | None:
-    """What was kept for this task and card, or else what follows from the shape."""
-    entry = disk.find(_NAME, _key(task, card))
+def choose(task: Task, properties: GpuProperties) -> Tiling | None:
+    """What was kept for this task and GPU, or else what follows from the shape."""
+    entry = disk.find(_NAME, _key(task, properties))
     if entry is None:
-        return tilings.choose(task, card)
+        return tilings.choose(task, properties)
     fields = json.loads(entry)
     if fields is None:
         return None
-    return Tiling(*fields) if tilings.fits(task, Tiling(*fields), card) else tilings.choose(task, card)
+    return Tiling(*fields) if tilings.fits(task, Tiling(*fields), properties) else tilings.choose(task, properties)
 
 
-def keep(task: Task, card: Card, tiling: Tiling | None) -> None:
-    disk.keep(_NAME, _key(task, card), json.dumps(tiling).encode())
+def keep(task: Task, properties: GpuProperties, tiling: Tiling | None) -> None:
+    disk.keep(_NAME, _key(task, properties), json.dumps(tiling).encode())
     choose.cache_clear()
 
 
-def _key(task: Task, card: Card) -> object:
+def _key(task: Task, properties: GpuProperties) -> object:
     """Padded and unpadded offsets share an entry."""
-    return task.name, task.geometry._replace(columns=0), task.dtype, card, Tiling._fields, _sources(task.name)
+    return task.name, task.geometry._replace(columns=0), task.dtype, properties, Tiling._fields, _sources(task.name)
 
 
 @cache

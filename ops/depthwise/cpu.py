@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ... import moves
 from .. import layout
 from ..runtime import cpp, threads
 from .geometry import Geometry
@@ -35,8 +36,8 @@ def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry) -> T
     return _run("weight_gradient", geometry, input, grad_output, result=grad_weight)
 
 
-def obstacle(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
-    return cpp.obstacle(SOURCE, dtype)
+def unsupported_reason(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
+    return cpp.unsupported_reason(SOURCE, dtype)
 
 
 def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> bool:
@@ -77,3 +78,6 @@ def _describe(geometry: Geometry) -> bytes:
         axes.insert(0, (g.batch, g.batch, 1, 1, 1, 0))
     header = (1 if batch_is_depth else g.batch, g.channels, g.multiplier, g.channels_last, batch_is_depth)
     return struct.pack("23q", *header, *axes[0], *axes[1], *axes[2])
+
+
+__getattr__ = moves.attributes_of(__name__)

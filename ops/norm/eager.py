@@ -15,7 +15,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def gpu_of(input: Tensor) -> Gpu | None:
-    return runtime.gpu_for(input.device) if input.is_cuda and not runtime.obstacle(input.device) else None
+    return runtime.gpu_for(input.device) if input.is_cuda and not runtime.unsupported_reason(input.device) else None
 
 
 def can_run(norm: Any, input: Tensor, residual: Tensor | None = None) -> bool:

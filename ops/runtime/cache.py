@@ -15,6 +15,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ... import moves
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ABANDONED_AFTER_SECONDS = 3600
 _warning_given = threading.Lock()  # taken once and never waited for
@@ -57,7 +59,7 @@ def entry_sizes() -> list[int]:
     return sizes
 
 
-def write_obstacle() -> str | None:
+def unwritable_reason() -> str | None:
     """Why new entries cannot be stored. Tries it, since permission bits say nothing of quotas and mounts."""
     try:
         with _partial_file(folder()) as partial:
@@ -117,3 +119,6 @@ def _remove_abandoned_files(parent: Path) -> None:
         with contextlib.suppress(OSError):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 partial.unlink()
+
+
+__getattr__ = moves.attributes_of(__name__)

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import torch
 
+from ... import moves
 from . import cache, toolchain
 from .errors import KernelError
 from .plan import ELEMENTS, Variant
@@ -36,7 +37,7 @@ def load_library(variant: Variant) -> ctypes.CDLL:
 
 
 @functools.cache
-def library_or_obstacle(source: Path, dtype: torch.dtype) -> ctypes.CDLL | str:
+def library_or_reason(source: Path, dtype: torch.dtype) -> ctypes.CDLL | str:
     """The kernels for one element type, or why there are none: a failed build is not tried again."""
     try:
         return load_library(Variant(source, (("ELEMENT", ELEMENTS[dtype]),)))
@@ -44,15 +45,15 @@ def library_or_obstacle(source: Path, dtype: torch.dtype) -> ctypes.CDLL | str:
         return str(error)
 
 
-def obstacle(source: Path, dtype: torch.dtype) -> str | None:
+def unsupported_reason(source: Path, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot run. The first call for a dtype builds them."""
-    library = library_or_obstacle(source, dtype)
+    library = library_or_reason(source, dtype)
     return library if isinstance(library, str) else None
 
 
 def library_for(source: Path, dtype: torch.dtype) -> ctypes.CDLL:
-    """Raises KernelError if `obstacle` names one."""
-    library = library_or_obstacle(source, dtype)
+    """Raises KernelError if there is an `unsupported_reason`."""
+    library = library_or_reason(source, dtype)
     if isinstance(library, str):
         raise KernelError(library)
     return library
@@ -105,3 +106,6 @@ def _in_private_folder(work: Callable[[Path], Result]) -> Result:
             return attempt(cache.folder())
         except OSError as second:
             raise OSError(f"{first}; {second}") from second
+
+
+__getattr__ = moves.attributes_of(__name__)

@@ -9,28 +9,29 @@ from typing import Any
 
 import torch
 
+from ... import moves
 from ..layout import memory_format
 from . import nvrtc
 from .arguments import Arguments
 from .errors import KernelError
-from .plan import Card, Gpu, Launch, Variant
+from .plan import Gpu, GpuProperties, Launch, Variant
 
 OLDEST_ARCHITECTURE = 80
 _PREPARED_LAUNCHES = 4096
 
 
 def gpu_for(device: torch.device) -> Gpu:
-    """Raises KernelError if `obstacle` names one."""
+    """Raises KernelError if there is an `unsupported_reason`."""
     if device.type != "cuda":
-        raise KernelError(obstacle(device))
+        raise KernelError(unsupported_reason(device))
     return _gpu_at(_index(device))
 
 
-def obstacle(device: torch.device) -> str | None:
+def unsupported_reason(device: torch.device) -> str | None:
     """Why CUDA kernels cannot run on `device`."""
     if device.type != "cuda":
         return f"{device} is not a CUDA device"
-    return _installation_obstacle() or _card_obstacle(_index(device))
+    return _installation_unsupported_reason() or _device_unsupported_reason(_index(device))
 
 
 @dataclass
@@ -40,7 +41,7 @@ class _Kernel:
 
 
 class CudaGpu:
-    """One card. `current_stream` gives the handle of the calling thread's stream for a device index."""
+    """One GPU. `current_stream` gives the handle of the calling thread's stream for a device index."""
 
     def __init__(self, index: int, driver: Any, current_stream: Callable[[int], int]) -> None:
         self._index = index
@@ -54,7 +55,7 @@ class CudaGpu:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return self._call("cuDeviceGetAttribute", which, handle)
 
-        self.card = Card(
+        self.properties = GpuProperties(
             architecture=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
             multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
@@ -97,8 +98,8 @@ class CudaGpu:
             arguments = Arguments(tensor_count, launch.sizes)
         except struct.error as error:
             raise KernelError(f"the sizes {launch.sizes} of {_describe(launch)} are not 32-bit integers") from error
-        if launch.shared_bytes > self.card.shared_bytes:
-            raise KernelError(f"cannot launch {_describe(launch)}: {self._device} has {self.card.shared_bytes}")
+        if launch.shared_bytes > self.properties.shared_bytes:
+            raise KernelError(f"cannot launch {_describe(launch)}: {self._device} has {self.properties.shared_bytes}")
         kernel = self._kernels.get(launch.variant) or self._load(launch.variant)
         with self._loading:
             # The limit only rises, because earlier launches of this kernel are not prepared again.
@@ -109,7 +110,7 @@ class CudaGpu:
         return (kernel.function, *launch.grid, launch.threads, 1, 1, launch.shared_bytes), arguments
 
     def _load(self, variant: Variant) -> _Kernel:
-        image = nvrtc.compile_cubin(variant, self.card.architecture)
+        image = nvrtc.compile_cubin(variant, self.properties.architecture)
         with self._loading:
             if variant not in self._kernels:
                 name = variant.source.stem
@@ -141,7 +142,7 @@ def _index(device: torch.device) -> int:
 
 @functools.cache
 def _gpu_at(index: int) -> CudaGpu:
-    if reason := obstacle(torch.device("cuda", index)):
+    if reason := unsupported_reason(torch.device("cuda", index)):
         raise KernelError(reason)
     from cuda.bindings import driver
 
@@ -150,7 +151,7 @@ def _gpu_at(index: int) -> CudaGpu:
 
 
 @functools.cache
-def _installation_obstacle() -> str | None:
+def _installation_unsupported_reason() -> str | None:
     if torch.version.hip:
         return "the kernels are written for NVIDIA GPUs, and this PyTorch is built for ROCm"
     if not torch.cuda.is_available():
@@ -176,10 +177,13 @@ def _installation_obstacle() -> str | None:
 
 
 @functools.cache
-def _card_obstacle(index: int) -> str | None:
+def _device_unsupported_reason(index: int) -> str | None:
     if index >= torch.cuda.device_count():
         return f"there is no device cuda:{index}"
     major, minor = torch.cuda.get_device_capability(index)
     if 10 * major + minor < OLDEST_ARCHITECTURE:
         return f"the kernels need Ampere (sm_{OLDEST_ARCHITECTURE}) or newer, and cuda:{index} is sm_{major}{minor}"
     return None
+
+
+__getattr__ = moves.attributes_of(__name__)

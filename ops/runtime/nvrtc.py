@@ -20,7 +20,7 @@ def version() -> tuple[int, int]:
 
 
 def compile_cubin(variant: Variant, architecture: int) -> bytes:
-    """An image that the driver can load on `architecture`: a cubin, or PTX for a card newer than NVRTC knows."""
+    """An image that the driver can load on `architecture`: a cubin, or PTX for a GPU newer than NVRTC knows."""
     folders = (variant.source.parent, INCLUDE)
     files = with_headers(variant.source, folders)
     target = _target(architecture)
@@ -52,7 +52,7 @@ def _target(architecture: int) -> str:
     known = [each for each in _checked(_bindings().nvrtcGetSupportedArchs()) if each <= architecture]
     if not known:
         raise KernelError("NVRTC {}.{} cannot compile for sm_{}".format(*version(), architecture))
-    # A cubin runs on later cards of its own generation only. For the rest, the driver compiles PTX.
+    # A cubin runs on later GPUs of its own generation only. For the rest, the driver compiles PTX.
     nearest = max(known)
     return f"sm_{nearest}" if nearest // 10 == architecture // 10 else f"compute_{nearest}"
 

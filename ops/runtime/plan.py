@@ -5,12 +5,14 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ... import moves
+
 # The kernel sources' names for the element types.
 ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 MOST_INDICES = 2**31 - 2**20  # kernels count in 32 bits, and overshoot by up to a block
 
 
-class Card(NamedTuple):
+class GpuProperties(NamedTuple):
     """The properties of a GPU that plans depend on."""
 
     architecture: int  # 90 for sm_90
@@ -38,7 +40,7 @@ class Launch(NamedTuple):
 class Gpu(Protocol):
     """Where launches run: a CUDA device, or the tests' emulator."""
 
-    card: Card
+    properties: GpuProperties
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> torch.Tensor:
         """An uninitialised dense tensor, aligned to 16 bytes."""
@@ -60,3 +62,6 @@ def divisor(value: int) -> tuple[int, int, int]:
 
 def divisors(*values: int) -> tuple[int, ...]:
     return tuple(field for value in values for field in divisor(value))
+
+
+__getattr__ = moves.attributes_of(__name__)

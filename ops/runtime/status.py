@@ -9,14 +9,14 @@ from .errors import KernelError
 def report() -> dict[str, str]:
     """Compiles nothing and does not start CUDA."""
     sizes = cache.entry_sizes()
-    write_obstacle = cache.write_obstacle()
+    unwritable = cache.unwritable_reason()
     return {
         "NVRTC": _or_reason(lambda: "{}.{}".format(*nvrtc.version())),
         "C++ compiler": _or_reason(_compiler),
         "ninja": _or_reason(_ninja),
         "cache folder": str(cache.folder()),
         "cache size": f"{len(sizes)} {'kernel' if len(sizes) == 1 else 'kernels'}, {sum(sizes) / 1e6:.1f} MB",
-        "cache writable": f"no ({write_obstacle})" if write_obstacle else "yes",
+        "cache writable": f"no ({unwritable})" if unwritable else "yes",
     }
 
 

@@ -11,13 +11,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ... import moves
 from ..runtime import cpp, threads
 
 SOURCE = Path(__file__).parent / "kernels" / "cpu_sepconv.cpp"
 
 
-def obstacle(input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
-    return cpp.obstacle(SOURCE, dtype)
+def unsupported_reason(input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
+    return cpp.unsupported_reason(SOURCE, dtype)
 
 
 def _describe(tensor: Tensor) -> bytes:
@@ -36,3 +37,6 @@ forward = functools.partial(_run, "forward")
 input_gradient = functools.partial(_run, "input_gradient")
 vertical_gradient = functools.partial(_run, "vertical_gradient")
 horizontal_gradient = functools.partial(_run, "horizontal_gradient")
+
+
+__getattr__ = moves.attributes_of(__name__)

@@ -10,20 +10,21 @@ from math import gcd
 import torch
 from torch import Tensor
 
+from ... import moves
 from ..runtime import gpu as runtime
 from ..runtime.plan import MOST_INDICES, Gpu, ceil_div
 from . import plans
 from .arguments import ROLES
 
 
-def obstacle(input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
+def unsupported_reason(input_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the kernels cannot run."""
     batch, channels, height, width = input_shape
     if max(input_shape) > MOST_INDICES:
         return f"an axis of input may have at most {MOST_INDICES:,} elements"
     if batch * channels * height * ceil_div(width, 32) > MOST_INDICES:
         return f"input may have at most {MOST_INDICES:,} rows, counting one for every 32 columns"
-    return runtime.obstacle(device)
+    return runtime.unsupported_reason(device)
 
 
 def describe(output: Tensor, input: Tensor, vertical: Tensor, horizontal: Tensor) -> plans.Problem:
@@ -44,10 +45,13 @@ def _run(result: str, *tensors: Tensor, gpu: Gpu | None = None) -> None:
     by_role = list(tensors[:3])
     by_role.insert(ROLES.index(result), tensors[3])
     gpu = gpu or runtime.gpu_for(tensors[3].device)
-    gpu.launch(plans.choose(result, describe(*by_role), gpu.card), *by_role)
+    gpu.launch(plans.choose(result, describe(*by_role), gpu.properties), *by_role)
 
 
 forward = functools.partial(_run, "output")
 input_gradient = functools.partial(_run, "input")
 vertical_gradient = functools.partial(_run, "vertical")
 horizontal_gradient = functools.partial(_run, "horizontal")
+
+
+__getattr__ = moves.attributes_of(__name__)

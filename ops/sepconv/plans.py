@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..runtime.plan import ELEMENTS, Card, Launch, Variant, ceil_div, divisors
+from ..runtime.plan import ELEMENTS, GpuProperties, Launch, Variant, ceil_div, divisors
 
 _KERNELS = Path(__file__).parent / "kernels"
 _GROUP = 4  # the most channels that a thread works on at once
@@ -45,7 +45,7 @@ class Tiling(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def choose(result: str, problem: Problem, card: Card) -> Launch:
+def choose(result: str, problem: Problem, properties: GpuProperties) -> Launch:
     """The launch that writes `result`, one of `arguments.ROLES`."""
     if result == "input":
         return input_gradient(problem)
@@ -53,10 +53,10 @@ def choose(result: str, problem: Problem, card: Card) -> Launch:
     suits_fast = max(problem.taps) <= _LONG and (result == "output" or problem.channel_groups == 1)
     fast = []
     if suits_fast and problem.dtype.itemsize == 2 and min(problem.taps) > _SHORT:
-        fast += [banded(result, problem, card, warps) for warps in (8, 4)]
+        fast += [banded(result, problem, properties, warps) for warps in (8, 4)]
     if suits_fast and problem.dtype != torch.float64:
         fast += [tiled(result, problem, tiling) for tiling in _tilings(result, problem)]
-    return next((launch for launch in fast if launch.shared_bytes <= card.shared_bytes), direct(result, problem))
+    return next((launch for launch in fast if launch.shared_bytes <= properties.shared_bytes), direct(result, problem))
 
 
 def direct(result: str, problem: Problem) -> Launch:
@@ -78,7 +78,7 @@ def input_gradient(problem: Problem) -> Launch:
     return _launch("input_gradient", problem, tile, 32 * warps, 0, problem.channel_groups, covered, **settings)
 
 
-def banded(result: str, problem: Problem, card: Card, warps: int) -> Launch:
+def banded(result: str, problem: Problem, properties: GpuProperties, warps: int) -> Launch:
     down, across = problem.taps
     strip = 8 * warps
     # Few classes of channels and of alignment make few variants to compile.
@@ -86,9 +86,9 @@ def banded(result: str, problem: Problem, card: Card, warps: int) -> Launch:
     filter_vector = 8 if problem.alignment == 16 else min(2, problem.alignment // 2)
     ring = 8 * ceil_div(down + 3, 8) * (strip - 8 + 16 * ceil_div(across + 7, 16))
     shared_bytes = 2 * (8 + channels * ring + 2 * (down + across) * (2 * strip + 8))
-    blocks = max(1, min(card.shared_bytes // (shared_bytes + 1024), 24 // warps))
+    blocks = max(1, min(properties.shared_bytes // (shared_bytes + 1024), 24 // warps))
     strips = problem.shape[0] * problem.channel_groups * ceil_div(problem.shape[3], strip)
-    height = _strip_height(problem.shape[2], strips, blocks * card.multiprocessors)
+    height = _strip_height(problem.shape[2], strips, blocks * properties.multiprocessors)
     settings = {"channels": channels, "warps": warps, "blocks": blocks}
     settings |= {"input_vector": min(2, problem.input_alignment // 2), "filter_vector": filter_vector}
     if result != "output":

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from emulator import CARDS, EmulatedGpu
+from emulator import GPUS, EmulatedGpu
 from widekernel import ops
 from widekernel.cli import bench
 from widekernel.cli.benchmarks import deformable, rows, tuning
@@ -13,7 +13,7 @@ from widekernel.ops.dcnv4 import cuda, plans, tilings, tuned
 from widekernel.ops.dcnv4.plans import Task, Tiling
 
 SMALL = rows.GROUPS["D"][1]._replace(shape=(3, 6, 7, 64))
-CARD = CARDS[90]
+H100 = GPUS[90]
 FAST, SLOW = Tiling(3, 7, 2, 2), Tiling(6, 7, 2, 4)
 
 
@@ -100,33 +100,33 @@ def test_the_fastest_right_candidate_is_kept(own_cache, monkeypatch):
             real(task, tiling, *arguments)
 
     monkeypatch.setattr(cuda, "run", run_unless_wrong)
-    monkeypatch.setattr(tilings, "candidates", lambda task, card: [SLOW, FAST, wrong])
+    monkeypatch.setattr(tilings, "candidates", lambda task, properties: [SLOW, FAST, wrong])
     problem, faults = deformable.Problem(SMALL, "fp16", torch.device("cpu")), []
-    lines = list(tuning.tune(problem, EmulatedGpu(CARD), lambda work: {SLOW: 2, FAST: 1, wrong: 0}[ran[-1]], faults))
+    lines = list(tuning.tune(problem, EmulatedGpu(H100), lambda work: {SLOW: 2, FAST: 1, wrong: 0}[ran[-1]], faults))
     assert len(lines) == len(faults) == 3 and all("3x7 pixels" in line for line in lines)
 
     monkeypatch.setattr(cuda, "run", lambda task, tiling, *_: ran.append(tiling))
     tensors = (problem.value, problem.offset_mask, problem.output_gradient)
-    cuda.forward(SMALL.geometry, *tensors, EmulatedGpu(CARD))
+    cuda.forward(SMALL.geometry, *tensors, EmulatedGpu(H100))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    cuda.forward(SMALL.geometry, *tensors, EmulatedGpu(CARD))
+    cuda.forward(SMALL.geometry, *tensors, EmulatedGpu(H100))
     assert ran[-2] == FAST != ran[-1]
 
 
-def test_a_kept_tiling_holds_for_its_own_task_and_card_only(own_cache):
+def test_a_kept_tiling_holds_for_its_own_task_and_gpu_only(own_cache):
     task = Task("forward", SMALL.geometry, torch.float16)
-    assert tuned.choose(task, CARD) == tilings.choose(task, CARD) and not own_cache.exists()
+    assert tuned.choose(task, H100) == tilings.choose(task, H100) and not own_cache.exists()
     for tiling in (None, FAST):
-        tuned.keep(task, CARD, tiling)
-        assert tuned.choose(task, CARD) == tiling
-    assert tuned.choose(task._replace(geometry=task.geometry._replace(columns=108)), CARD) == FAST
+        tuned.keep(task, H100, tiling)
+        assert tuned.choose(task, H100) == tiling
+    assert tuned.choose(task._replace(geometry=task.geometry._replace(columns=108)), H100) == FAST
     others = [task._replace(dtype=torch.bfloat16), task._replace(name="offset_gradient")]
-    assert FAST not in [tuned.choose(task, CARDS[80]), *(tuned.choose(other, CARD) for other in others)]
+    assert FAST not in [tuned.choose(task, GPUS[80]), *(tuned.choose(other, H100) for other in others)]
 
     (entry,) = own_cache.iterdir()
     entry.write_bytes(entry.read_bytes().replace(b"[3,", b"[4,"))
     tuned.choose.cache_clear()
-    assert tuned.choose(task, CARD) == tilings.choose(task, CARD)
+    assert tuned.choose(task, H100) == tilings.choose(task, H100)
 
 
 @pytest.mark.gpu

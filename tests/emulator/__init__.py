@@ -1,6 +1,6 @@
 """Runs the real CUDA sources on a CPU, under their real launch plans."""
 
 from .build import EmulatorError
-from .gpu import CARDS, EmulatedGpu
+from .gpu import GPUS, EmulatedGpu
 
-__all__ = ["CARDS", "EmulatedGpu", "EmulatorError"]
+__all__ = ["GPUS", "EmulatedGpu", "EmulatorError"]

@@ -40,7 +40,7 @@ KERNEL_FLAGS = [
 
 
 class EmulatorError(Exception):
-    """A kernel did not compile, or did something that would be a fault on a card."""
+    """A kernel did not compile, or did something that would be a fault on a GPU."""
 
 
 @functools.cache

@@ -7,16 +7,16 @@ import subprocess
 from pathlib import Path
 
 import torch
-from widekernel.ops.runtime.plan import Card, Launch
+from widekernel.ops.runtime.plan import GpuProperties, Launch
 
 from .build import EmulatorError, kernel_library, runtime_library
 
-CARDS = {
-    80: Card(80, 108, 163 * 1024),  # A100
-    86: Card(86, 82, 99 * 1024),  # RTX 3090
-    90: Card(90, 132, 227 * 1024),  # H100
-    100: Card(100, 148, 227 * 1024),  # B200
-    120: Card(120, 170, 99 * 1024),  # RTX 5090
+GPUS = {
+    80: GpuProperties(80, 108, 163 * 1024),  # A100
+    86: GpuProperties(86, 82, 99 * 1024),  # RTX 3090
+    90: GpuProperties(90, 132, 227 * 1024),  # H100
+    100: GpuProperties(100, 148, 227 * 1024),  # B200
+    120: GpuProperties(120, 170, 99 * 1024),  # RTX 5090
 }
 MAX_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -59,8 +59,8 @@ class EmulatedGpu:
     in falling order and each buffer starts at one. The two together show more races and stray reads than either.
     """
 
-    def __init__(self, card: Card, reverse: bool = False) -> None:
-        self.card = card
+    def __init__(self, properties: GpuProperties, reverse: bool = False) -> None:
+        self.properties = properties
         self.reverse = reverse
         self.products = 0  # MMA instructions so far, counted once per warp
         self.bank_conflicts = 0  # extra shared-memory cycles of `load_matrices` so far
@@ -75,7 +75,7 @@ class EmulatedGpu:
 
     def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
         name = launch.variant.source.stem
-        if problem := limit_exceeded(launch, self.card):
+        if problem := limit_exceeded(launch, self.properties):
             raise EmulatorError(f"{name}: {problem}")
         path = kernel_library(launch.variant)
         library = _load(path)
@@ -107,9 +107,10 @@ def _load(path: Path) -> ctypes.PyDLL:
     return ctypes.PyDLL(str(path))
 
 
-def limit_exceeded(launch: Launch, card: Card) -> str | None:
-    if not 0 <= launch.shared_bytes <= card.shared_bytes:
-        return f"{launch.shared_bytes} bytes of shared memory, but sm_{card.architecture} has {card.shared_bytes}"
+def limit_exceeded(launch: Launch, properties: GpuProperties) -> str | None:
+    if not 0 <= launch.shared_bytes <= properties.shared_bytes:
+        limit = f"sm_{properties.architecture} has {properties.shared_bytes}"
+        return f"{launch.shared_bytes} bytes of shared memory, but {limit}"
     if not 1 <= launch.threads <= MAX_THREADS:
         return f"{launch.threads} threads, but a block has 1 to {MAX_THREADS}"
     if not all(1 <= blocks <= most for blocks, most in zip(launch.grid, MAX_GRID, strict=True)):

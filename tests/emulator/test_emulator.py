@@ -1,4 +1,4 @@
-"""The emulator gives what a card gives for correct kernels, and catches planted faults."""
+"""The emulator gives what a GPU gives for correct kernels, and catches planted faults."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from widekernel.ops.runtime.plan import Launch, Variant
 
-from emulator import CARDS, EmulatedGpu, EmulatorError, build
+from emulator import GPUS, EmulatedGpu, EmulatorError, build
 
 SOURCE = """#include <ptx.cuh>
 struct Sizes {{ int count; }};
@@ -51,13 +51,13 @@ class Runner:
 
 @pytest.fixture(params=[False, True], ids=["rising", "falling"])
 def emulate(request, tmp_path):
-    return Runner(EmulatedGpu(CARDS[90], reverse=request.param), tmp_path)
+    return Runner(EmulatedGpu(GPUS[90], reverse=request.param), tmp_path)
 
 
-@pytest.fixture(params=["rising", "falling", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["rising", "falling", pytest.param("gpu", marks=pytest.mark.gpu)])
 def run(request, tmp_path):
-    if request.param != "card":
-        return Runner(EmulatedGpu(CARDS[90], reverse=request.param == "falling"), tmp_path)
+    if request.param != "gpu":
+        return Runner(EmulatedGpu(GPUS[90], reverse=request.param == "falling"), tmp_path)
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     from widekernel.ops.runtime.gpu import gpu_for
@@ -74,7 +74,7 @@ def seeded():
     return torch.Generator().manual_seed(0)
 
 
-# Correct kernels, in the emulator and on a card
+# Correct kernels, in the emulator and on a GPU
 
 
 def test_indices(run):
@@ -334,7 +334,7 @@ def test_tensor_keeps_its_misalignment(emulate):
     ],
 )
 def test_bad_launch(tmp_path, change, tensors, message):
-    gpu = EmulatedGpu(CARDS[86])
+    gpu = EmulatedGpu(GPUS[86])
     launch = Runner(gpu, tmp_path).plan("", "float* out")._replace(**change)
     with pytest.raises(EmulatorError, match=message):
         gpu.launch(launch, *[None] * tensors)
@@ -351,7 +351,7 @@ def test_counts_bank_conflicts(emulate, pitch, conflicts):
 
 @pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 4, 5, 6)])
 def test_empty_channels_last(shape):
-    tensor = EmulatedGpu(CARDS[80]).empty(shape, torch.bfloat16, channels_last=True)
+    tensor = EmulatedGpu(GPUS[80]).empty(shape, torch.bfloat16, channels_last=True)
     assert tensor.movedim(1, -1).is_contiguous() and tensor.isnan().all()
 
 
@@ -362,5 +362,5 @@ def test_changed_header_is_rebuilt(tmp_path):
     for value in (1, 2):
         (tmp_path / "value.cuh").write_text(f"constexpr int value = {value};")
         build.kernel_library.cache_clear()
-        EmulatedGpu(CARDS[80]).launch(Launch(Variant(source, ()), (1, 1, 1), 1, 0, ()), out)
+        EmulatedGpu(GPUS[80]).launch(Launch(Variant(source, ()), (1, 1, 1), 1, 0, ()), out)
         assert out.item() == value

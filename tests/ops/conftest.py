@@ -11,13 +11,13 @@ from widekernel.ops.runtime.gpu import gpu_for
 
 
 class PoisonedGpu:
-    """A real card that takes plans made for another one.
+    """A real GPU that takes plans made for another one.
 
     New tensors start as NaN, because PyTorch would hand out memory that still holds the last run's right answer.
     """
 
-    def __init__(self, card):
-        self.card = card
+    def __init__(self, properties):
+        self.properties = properties
         self._gpu = gpu_for(torch.device("cuda"))
         self.launch = self._gpu.launch
 
@@ -39,7 +39,7 @@ def precompile(session, fixture, compile):
 
 @pytest.fixture(scope="session")
 def emulated(request):
-    """Gives `emulated(card, reverse)`."""
+    """Gives `emulated(properties, reverse)`."""
     build.runtime_library()
     precompile(request.session, "emulated", build.kernel_library)
     return EmulatedGpu
@@ -47,7 +47,7 @@ def emulated(request):
 
 @pytest.fixture(scope="session")
 def real(request):
-    """Gives `real(card)`."""
-    architecture = gpu_for(torch.device("cuda")).card.architecture
+    """Gives `real(properties)`."""
+    architecture = gpu_for(torch.device("cuda")).properties.architecture
     precompile(request.session, "real", lambda variant: nvrtc.compile_cubin(variant, architecture))
     return PoisonedGpu

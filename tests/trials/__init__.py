@@ -1,1 +1,1 @@
-"""The CUDA kernels and their launch plans. Only the tests marked `gpu` need a card."""
+"""The CUDA kernels and their launch plans. Only the tests marked `gpu` need a GPU."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from emulator import CARDS
+from emulator import GPUS
 from torch import bfloat16, float16, float32, float64
 from widekernel.ops.dcnv4 import arguments, cuda, definition, tilings, tuned
 from widekernel.ops.dcnv4.geometry import padded_columns, point_count
@@ -52,7 +52,7 @@ class Trial(NamedTuple):
     dtype: torch.dtype
     tiling: Tiling | None = None  # without one, the product chooses
     repeatable: bool = False
-    card: tuple = CARDS[90]
+    properties: tuple = GPUS[90]
 
     def __str__(self):
         mode = "-repeatable" if self.repeatable else ""
@@ -71,7 +71,7 @@ class Trial(NamedTuple):
 
     @contextlib.contextmanager
     def planned(self):
-        choose = (lambda task, card: self.tiling) if self.tiling else tilings.choose
+        choose = (lambda task, properties: self.tiling) if self.tiling else tilings.choose
         with (
             deterministic(self.repeatable),
             mock.patch.object(tilings, "choose", choose),
@@ -89,7 +89,7 @@ class Trial(NamedTuple):
         return [result if result.is_meta else result.cpu() for result in (output, grad_value, grad_offset_mask)]
 
     def launches(self):
-        gpu = RecordingGpu(self.card)
+        gpu = RecordingGpu(self.properties)
         self.run([gpu.empty(shape, self.dtype) for shape in self.shapes], gpu)
         return gpu.launches
 
@@ -108,7 +108,10 @@ TILED = [
     TENTHS,
     HALF._replace(repeatable=True),
     HALF._replace(
-        name="chosen", geometry=geometry_of(1, 30, 21, 2, 16), tiling=None, card=CARDS[90]._replace(multiprocessors=1)
+        name="chosen",
+        geometry=geometry_of(1, 30, 21, 2, 16),
+        tiling=None,
+        properties=GPUS[90]._replace(multiprocessors=1),
     ),
     Trial("odd columns", geometry_of(1, 11, 10, 3, 20, scale=-1.0, pad=False), bfloat16, Tiling(4, 10, 3, 1)),
     Trial(

@@ -7,8 +7,8 @@ PASSES = ("forward", "input_gradient", "weight_gradient")
 
 
 class RecordingGpu:
-    def __init__(self, card):
-        self.card = card
+    def __init__(self, properties):
+        self.properties = properties
         self.launches = []
 
     def empty(self, shape, dtype, channels_last=False):
@@ -28,9 +28,9 @@ def run_pass(name, geometry, tensors, gpu):
     return getattr(cuda, name)(*operands[name], geometry, gpu=gpu)
 
 
-def launches(name, geometry, dtype, card):
+def launches(name, geometry, dtype, properties):
     """Of one pass, helper kernels included."""
-    gpu = RecordingGpu(card)
+    gpu = RecordingGpu(properties)
     shapes = (geometry.input_shape, geometry.weight_shape, geometry.weight_shape[:1], geometry.output_shape)
     run_pass(name, geometry, [gpu.empty(shape, dtype) for shape in shapes], gpu)
     return gpu.launches

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 import torch
-from emulator import CARDS
+from emulator import GPUS
 from torch import bfloat16, float16, float32
 from widekernel.ops.norm import cuda, plans
 from widekernel.ops.norm.definition import Operands
-from widekernel.ops.runtime.plan import Card
+from widekernel.ops.runtime.plan import GpuProperties
 
 EPS, MOMENTUM = 1e-3, 0.3
-ONE = Card(90, 1, CARDS[90].shared_bytes)  # here a thread takes many rows, as it would of a large batch
+ONE = GpuProperties(90, 1, GPUS[90].shared_bytes)  # here a thread takes many rows, as it would of a large batch
 
 
 class Trial(NamedTuple):
@@ -20,7 +20,7 @@ class Trial(NamedTuple):
     activation: str = "none"
     residual: bool = False
     drops: bool = False
-    card: Card = CARDS[90]
+    properties: GpuProperties = GPUS[90]
 
     def __str__(self):
         return f"{self.name}-{str(self.dtype).removeprefix('torch.')}".replace(" ", "_")
@@ -56,13 +56,13 @@ class Trial(NamedTuple):
         return [None if tensor is None else tensor.cpu() for tensor in (output, *running, *gradients)]
 
     def variants(self):
-        return {launch.variant for launch in plans.choose(self.problem, self.card)[1:]}
+        return {launch.variant for launch in plans.choose(self.problem, self.properties)[1:]}
 
 
 NORM = [
-    Trial("more shares than slots", (3, 4, 41, 37), float32),
+    Trial("more splits than slots", (3, 4, 41, 37), float32),
     Trial("few rows", (2, 8, 1, 3), float32),
-    Trial("a strip and a tail", (3, 68, 13, 17), float32, "gelu", card=ONE),
-    Trial("long shares", (5, 12, 15, 19), bfloat16, "relu", residual=True, drops=True, card=ONE),
+    Trial("a strip and a tail", (3, 68, 13, 17), float32, "gelu", properties=ONE),
+    Trial("long splits", (5, 12, 15, 19), bfloat16, "relu", residual=True, drops=True, properties=ONE),
     Trial("stochastic depth", (4, 128, 7, 7), float16, residual=True, drops=True),
 ]

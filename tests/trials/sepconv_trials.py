@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-from emulator import CARDS
+from emulator import GPUS
 from sepconv_cases import LAYOUTS, draw
 from torch import bfloat16, float16, float32, float64
-from widekernel.ops.runtime.plan import Card
+from widekernel.ops.runtime.plan import GpuProperties
 from widekernel.ops.sepconv import cuda
 
 from .dry_run import RecordingGpu
@@ -18,7 +18,7 @@ PASSES = {
     "vertical_gradient": (3, 0, 2, 1),
     "horizontal_gradient": (3, 0, 1, 2),
 }
-ONE = Card(90, 1, CARDS[90].shared_bytes)  # here a block takes as many rows as it would of a large picture
+ONE = GpuProperties(90, 1, GPUS[90].shared_bytes)  # here a block takes as many rows as it would of a large frame
 
 
 class Trial(NamedTuple):
@@ -26,7 +26,7 @@ class Trial(NamedTuple):
     case: tuple[int, ...]  # batch, channels, height, width, vertical taps, horizontal taps
     dtype: torch.dtype
     layout: str = "contiguous"
-    card: Card = ONE
+    properties: GpuProperties = ONE
 
     def __str__(self):
         return f"{self.name}-{str(self.dtype).removeprefix('torch.')}-{self.layout}".replace(" ", "_")
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
         return result if result.is_meta else result.cpu()
 
     def launches(self):
-        gpu, tensors = RecordingGpu(self.card), draw(self.case, self.dtype, "meta")
+        gpu, tensors = RecordingGpu(self.properties), draw(self.case, self.dtype, "meta")
         for name in PASSES:
             self.run(name, tensors, gpu)
         return gpu.launches
@@ -54,8 +54,8 @@ class Trial(NamedTuple):
 BANDED = [
     Trial("51 taps", (1, 3, 7, 72, 51, 51), float16),
     Trial("ring wraps", (2, 2, 39, 70, 15, 10), bfloat16, "channel slice"),
-    Trial("narrow strips", (1, 4, 3, 36, 56, 57), bfloat16, card=CARDS[86]),
-    Trial("odd width", (2, 5, 20, 13, 16, 25), bfloat16, card=CARDS[86]),
+    Trial("narrow strips", (1, 4, 3, 36, 56, 57), bfloat16, properties=GPUS[86]),
+    Trial("odd width", (2, 5, 20, 13, 16, 25), bfloat16, properties=GPUS[86]),
     Trial("taps innermost", (2, 1, 5, 70, 11, 12), float16, "channels last"),
 ]
 TILED = [

@@ -1,19 +1,19 @@
-"""The shared table and some random cases, which take turns at the dtypes, layouts and cards."""
+"""The shared table and some random cases, which take turns at the dtypes, layouts and GPUs."""
 
 import itertools
 
 from depthwise_cases import CASES, DTYPES, Case, random_case
-from emulator import CARDS
+from emulator import GPUS
 
 from .trial import Trial
 
 _FORMATS = list(itertools.product(DTYPES, (False, True)))
-_CARDS = list(CARDS.values())
+_GPUS = list(GPUS.values())
 _CASES = [*CASES, Case("stride-whose-square-overflows", (2, 3, 9, 9), 3, stride=50_000)]
 
 
 def _in_turn(case, turn):
-    return Trial(case, *_FORMATS[turn % len(_FORMATS)], _CARDS[turn % len(_CARDS)])
+    return Trial(case, *_FORMATS[turn % len(_FORMATS)], _GPUS[turn % len(_GPUS)])
 
 
 # Turns three apart differ in both dtype and layout, so that each case runs in both layouts.

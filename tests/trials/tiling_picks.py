@@ -13,13 +13,15 @@ class Pick(NamedTuple):
 
 
 @functools.cache
-def picks(name, geometry, dtype, card):
+def picks(name, geometry, dtype, properties):
     geometry = geometry.as_volume()
     if name == "input_gradient":
         geometry = choice.backwards(geometry)
     fit = cores.weight_gradient_core if name == "weight_gradient" else cores.forward_core
-    candidates = [(patches, _paths(patches)) for patches in tilings.candidates(geometry, dtype, fit(geometry), card)]
-    assert candidates, f"no tiling of {geometry} fits {card}"
+    candidates = [
+        (patches, _paths(patches)) for patches in tilings.candidates(geometry, dtype, fit(geometry), properties)
+    ]
+    assert candidates, f"no tiling of {geometry} fits {properties}"
     random.Random(f"{name} {geometry}").shuffle(candidates)
 
     picked, missing = [], set().union(*(paths for _, paths in candidates))
@@ -34,7 +36,7 @@ def picks(name, geometry, dtype, card):
 def _paths(patches):
     geometry, core, tiling = patches.geometry, patches.core, patches.tiling
     frame_patches, row_patches, column_patches = patches.per_axis
-    several_turns = patches.count > tiling.shares
+    several_turns = patches.count > tiling.splits
     pixel_pairs = patches.in_units * core.rows * 4 * core.in_tiles * tiling.channels // 8
     whole_vectors = geometry.channels_last and patches.vector(geometry.size) == 8
     taken = {
@@ -45,12 +47,12 @@ def _paths(patches):
         "several turns": several_turns and not tiling.lookahead,
         "several turns with lookahead": several_turns and tiling.lookahead,
         # The weight gradient empties its registers every 16 turns.
-        "many turns of one task": patches.count > 16 * tiling.shares and patches.tasks <= tiling.warps,
+        "many turns of one task": patches.count > 16 * tiling.splits and patches.tasks <= tiling.warps,
         "rounds": tiling.rounds > 1,
         "rounds of several turns": tiling.rounds > 1 and several_turns,
-        "one share": tiling.shares == 1,
-        "shares": tiling.shares > 1,
-        "uneven shares": patches.count % tiling.shares,
+        "one split": tiling.splits == 1,
+        "splits": tiling.splits > 1,
+        "uneven splits": patches.count % tiling.splits,
         "slices": tiling.slices > 1,
         "movers": tiling.movers and several_turns,
         "several tasks per warp": patches.tasks > tiling.warps,

@@ -1,4 +1,4 @@
-"""One case in one dtype and layout, with the plans to run it under, on the emulator or on a card."""
+"""One case in one dtype and layout, with the plans to run it under, on the emulator or on a GPU."""
 
 import contextlib
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import torch
 from accuracy import assert_close_to_exact
 from depthwise_cases import Case, memory_format
 from widekernel.ops.depthwise.plans import choice
-from widekernel.ops.runtime.plan import Card
+from widekernel.ops.runtime.plan import GpuProperties
 
 from .dry_run import PASSES, launches, run_pass
 from .tiling_picks import picks
@@ -31,7 +31,7 @@ class Trial(NamedTuple):
     case: Case
     dtype: torch.dtype
     channels_last: bool
-    card: Card
+    properties: GpuProperties
     picks_tilings: bool = False  # runs each pass under several of its candidate tilings
     transposes: bool = False  # even where the product would not
 
@@ -47,7 +47,7 @@ class Trial(NamedTuple):
         return self.case.tensors(self.dtype, self.channels_last)
 
     def picks(self, name):
-        return picks(name, self.geometry, self.dtype, self.card)
+        return picks(name, self.geometry, self.dtype, self.properties)
 
     def steps(self):
         if self.picks_tilings:
@@ -56,13 +56,13 @@ class Trial(NamedTuple):
 
     def _transposing(self, name):
         choose = getattr(choice, name)
-        if choose(self.geometry, self.dtype, self.card).transposes:
+        if choose(self.geometry, self.dtype, self.properties).transposes:
             return Step(name)
-        return Step(name, choose(self.case.geometry(), self.dtype, self.card)._replace(transposes=True))
+        return Step(name, choose(self.case.geometry(), self.dtype, self.properties)._replace(transposes=True))
 
     def launches(self, step):
         with step.planned():
-            return launches(step.name, self.geometry, self.dtype, self.card)
+            return launches(step.name, self.geometry, self.dtype, self.properties)
 
     def variants(self):
         return {launch.variant for step in self.steps() for launch in self.launches(step)}

@@ -1,13 +1,13 @@
-"""Small cases that take the paths of large ones, because they are planned for a card that they fill."""
+"""Small cases that take the paths of large ones, because they are planned for a GPU that they fill."""
 
 from depthwise_cases import Case
 from torch import bfloat16, float16, float32, float64
-from widekernel.ops.runtime.plan import Card
+from widekernel.ops.runtime.plan import GpuProperties
 
 from .trial import Trial
 
-# With the least shared memory of any supported card, so that their launches run on all of them.
-ONE, TWO = (Card(86, multiprocessors, 99 * 1024) for multiprocessors in (1, 2))
+# With the least shared memory of any supported GPU, so that their launches run on all of them.
+ONE, TWO = (GpuProperties(86, multiprocessors, 99 * 1024) for multiprocessors in (1, 2))
 CONTIGUOUS, CHANNELS_LAST = False, True
 
 BANDED = [

@@ -1,5 +1,5 @@
 // DCNv4 on a CPU. For one output pixel and group, with G the output's gradient, m a point's weight, and b the bilinear
-// share of each of the point's four neighbours:
+// bilinear coefficient of each of the point's four neighbours:
 //
 //   output[d]                 = sum over points and neighbours of m * b * value[neighbour, d]
 //   grad_value[neighbour, d] += m * b * G[d]
@@ -36,9 +36,9 @@ INLINE void scatter(const Geometry& g, const Point* points, const Element* grad,
     const Lanes lanes = load_first(grad + first, count);
     for (const Point* point = points; point < points + g.points; ++point) {
       const Lanes weighted = lanes * point->weight;
-      point->each_neighbour(g, [&](int, i64 pixel, Real share) __attribute__((always_inline)) {
+      point->each_neighbour(g, [&](int, i64 pixel, Real coeff) __attribute__((always_inline)) {
         Real* target = sums + pixel * pitch + first;
-        store_lanes(target, load_lanes(target) + weighted * share);
+        store_lanes(target, load_lanes(target) + weighted * coeff);
       });
     }
   });
@@ -90,8 +90,8 @@ EXPORT int forward(const Threads& threads, const Geometry& g, const Tensors& ten
             Lanes total{};
             for (const Point* point = points; point < points + g.points; ++point) {
               Lanes sum{};
-              point->each_neighbour(g, [&](int, i64 pixel, Real share) __attribute__((always_inline)) {
-                sum += load_first(value + pixel * channels + first, count, end) * share;
+              point->each_neighbour(g, [&](int, i64 pixel, Real coeff) __attribute__((always_inline)) {
+                sum += load_first(value + pixel * channels + first, count, end) * coeff;
               });
               total += sum * point->weight;
             }

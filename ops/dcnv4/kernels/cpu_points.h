@@ -85,7 +85,7 @@ struct Point {
   Real weight;          // with no neighbours: NaN if an offset is, else zero
   unsigned neighbours;  // a bit for each one inside the map, row by row
 
-  // Calls `use(corner, pixel, share)`. Skipping the others, not multiplying them by zero, keeps a NaN from spreading.
+  // Calls `use(corner, pixel, coeff)`. Skipping the others, not multiplying them by zero, keeps a NaN from spreading.
   template <class Use>
   INLINE void each_neighbour(const Geometry& g, const Use& use) const {
     const Real right = x, below = y;

@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
         for (int corner = 0; corner < 4; corner++) {
 #pragma unroll
-          for (int c = 0; c < COUNT; c++) sums[c] += point.share(corner) * widen(neighbours[corner].get(c));
+          for (int c = 0; c < COUNT; c++) sums[c] += point.coeff(corner) * widen(neighbours[corner].get(c));
         }
       });
       Bits<Element, COUNT> result;

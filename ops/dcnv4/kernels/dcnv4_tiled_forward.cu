@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   const auto add_to_sums = [&](const auto& point) {
     return [&](int corner, int slot, const Piece& piece) {
 #pragma unroll
-      for (int c = 0; c < PIECE; c++) sums[slot][c] += point.share(corner) * widen(piece.get(c));
+      for (int c = 0; c < PIECE; c++) sums[slot][c] += point.coeff(corner) * widen(piece.get(c));
     };
   };
   const PointSet far =

@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     const auto near = [&](int k, const Near& point) {
       float dots[4] = {};
       tile.visit(point, add_to(dots));
-      Slopes slopes(shape.scale * point.weight, point.rows.shares, point.columns.shares, dots);
+      Slopes slopes(shape.scale * point.weight, point.rows.coeffs, point.columns.coeffs, dots);
       if (point.columns.swapped) slopes.x = -slopes.x;
       if (point.rows.swapped) slopes.y = -slopes.y;
       finish(k, slopes);

@@ -109,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 #pragma unroll
         for (int c = 0; c < CHANNELS; c++)
           atomic_add(reinterpret_cast<u32*>(point.address(corner, c / 8, c % 8 * 4)),
-                     rounded_product(point.share(corner), upstream[c / 8][c % 8]));
+                     rounded_product(point.coeff(corner), upstream[c / 8][c % 8]));
       }
     };
     const PointSet far = bounded ? tile.for_each_near<1>(near, [](int) {}) : u64(-1) >> (64 - POINTS);

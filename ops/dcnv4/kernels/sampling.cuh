@@ -81,7 +81,7 @@ struct Coordinate {
     lost = low != low;
   }
 
-  __device__ __forceinline__ Real share(int neighbour) const { return neighbour ? fraction : 1 - fraction; }
+  __device__ __forceinline__ Real coeff(int neighbour) const { return neighbour ? fraction : 1 - fraction; }
 };
 
 struct Point {
@@ -91,7 +91,7 @@ struct Point {
   __device__ __forceinline__ bool inside() const { return y.inside && x.inside; }
 
   // The weight of a neighbour. They count row by row.
-  __device__ __forceinline__ Real share(int corner) const { return weight * y.share(corner / 2) * x.share(corner % 2); }
+  __device__ __forceinline__ Real coeff(int corner) const { return weight * y.coeff(corner / 2) * x.coeff(corner % 2); }
 
   // What a point that is not inside gives: NaN if an offset is, and otherwise 0.
   __device__ __forceinline__ Real absence() const { return y.lost || x.lost ? __uint_as_float(0x7fffffff) : 0; }
@@ -147,17 +147,17 @@ struct Slopes {
   __device__ __forceinline__ explicit Slopes(Real all) : x(all), y(all), weight(all) {}
 
   // `factor` is the scale times the weight. For each neighbour, `dots` has its product with the output's gradient.
-  __device__ __forceinline__ Slopes(Real factor, const Real (&row_shares)[2], const Real (&column_shares)[2],
+  __device__ __forceinline__ Slopes(Real factor, const Real (&row_coeffs)[2], const Real (&column_coeffs)[2],
                                     const Real (&dots)[4]) {
-    const Real upper = column_shares[0] * dots[0] + column_shares[1] * dots[1];
-    const Real lower = column_shares[0] * dots[2] + column_shares[1] * dots[3];
-    x = factor * (row_shares[0] * (dots[1] - dots[0]) + row_shares[1] * (dots[3] - dots[2]));
+    const Real upper = column_coeffs[0] * dots[0] + column_coeffs[1] * dots[1];
+    const Real lower = column_coeffs[0] * dots[2] + column_coeffs[1] * dots[3];
+    x = factor * (row_coeffs[0] * (dots[1] - dots[0]) + row_coeffs[1] * (dots[3] - dots[2]));
     y = factor * (lower - upper);
-    weight = row_shares[0] * upper + row_shares[1] * lower;
+    weight = row_coeffs[0] * upper + row_coeffs[1] * lower;
   }
 
   __device__ __forceinline__ Slopes(const Shape& shape, const Point& point, const Real (&dots)[4])
-      : Slopes(shape.scale * point.weight, {point.y.share(0), point.y.share(1)}, {point.x.share(0), point.x.share(1)},
+      : Slopes(shape.scale * point.weight, {point.y.coeff(0), point.y.coeff(1)}, {point.x.coeff(0), point.x.coeff(1)},
                dots) {}
 
   __device__ __forceinline__ void write(Element* record, int k) const {

@@ -44,7 +44,7 @@ struct Sink {
     site.for_each_neighbour(shape, point, [&](int corner, i64 index) {
       Vector<Real, COUNT> terms;
 #pragma unroll
-      for (int c = 0; c < COUNT; c++) terms.at[c] = point.share(corner) * widen(upstream.get(c));
+      for (int c = 0; c < COUNT; c++) terms.at[c] = point.coeff(corner) * widen(upstream.get(c));
       add(index + channel, terms);
     });
   }

@@ -13,7 +13,7 @@ constexpr float WHOLE = 0x1.8p23f;
 // A point's two neighbours on one axis, in the order in which a lane visits them.
 struct Pair {
   u32 bytes[2];  // a neighbour's address is the sum of its row's and its column's
-  float shares[2];
+  float coeffs[2];
   bool swapped;
   bool near;     // surely inside, and both are in the window
   bool outside;  // surely not inside
@@ -63,8 +63,8 @@ struct Ruler {
     pair.swapped = floor & 1;
     pair.bytes[0] = (floor + 1 & ~1u) * pitch + bases[0];
     pair.bytes[1] = (floor & ~1u) * pitch + bases[1];
-    pair.shares[0] = pair.swapped ? fraction : 1 - fraction;
-    pair.shares[1] = pair.swapped ? 1 - fraction : fraction;
+    pair.coeffs[0] = pair.swapped ? fraction : 1 - fraction;
+    pair.coeffs[1] = pair.swapped ? 1 - fraction : fraction;
     return pair;
   }
 };
@@ -74,8 +74,8 @@ struct Near {
   Pair rows, columns;
   float weight;
 
-  __device__ __forceinline__ float share(int corner) const {
-    return weight * rows.shares[corner / 2] * columns.shares[corner % 2];
+  __device__ __forceinline__ float coeff(int corner) const {
+    return weight * rows.coeffs[corner / 2] * columns.coeffs[corner % 2];
   }
 
   // `turn` is how many bytes of the pixel's plane the lane has already visited.

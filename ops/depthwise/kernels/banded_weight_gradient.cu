@@ -8,7 +8,7 @@
 //
 // A block walks over patches. A warp takes one task at a time: SHIFTS shifts
 // of one channel, over one slice of the items. Each task has its own totals, so there are no atomics.
-// With gridDim.y > 1 a block writes its share to `shares`, for sum_shares.cu to add up.
+// With gridDim.y > 1 a block writes its split to `splits`, for sum_splits.cu to add up.
 //
 // Shared memory: zeros, totals, a scratch band per warp, one or two patches of x and dy.
 // Compile-time settings: those of patch.cuh, and SHIFTS.
@@ -129,8 +129,8 @@ __device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands,
 }
 
 // A tap's total lies in one task of each slice, or in two where their kernel rows overlap.
-__device__ __forceinline__ void store_totals(Element* dw, float* shares, const float* totals, const Shape& shape,
-                                             const Origin& origin, int share) {
+__device__ __forceinline__ void store_totals(Element* dw, float* splits, const float* totals, const Shape& shape,
+                                             const Origin& origin, int split) {
   const Patching& p = shape.patching;
   const int width = p.kernel.width, taps = p.kernel.frames * p.kernel.height * width, first = origin.channel * taps;
   const int frame_floats = shape.shift_groups.value * (SHIFTS + 1) * width;
@@ -146,14 +146,14 @@ __device__ __forceinline__ void store_totals(Element* dw, float* shares, const f
     for (int slice = 0; slice < shape.slices.value; slice++, total += slice_floats) {
       sum += row % SHIFTS == SHIFTS - 1 ? total[0] + total[width] : total[0];
     }
-    if (shares) shares[i64(share) * p.channels * taps + first + tap] = sum;
+    if (splits) splits[i64(split) * p.channels * taps + first + tap] = sum;
     else dw[first + tap] = narrow<Element>(sum);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
-                           float* __restrict__ shares, const Shape shape) {
+                           float* __restrict__ splits, const Shape shape) {
   const Patching& p = shape.patching;
   const int warp = warp_index(), warps = blockDim.x / 32;
   float* totals = reinterpret_cast<float*>(shared_memory() + ZERO_BYTES);
@@ -180,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     const int channels = patch.out.channels, planes = buffers + buffer * buffer_bytes;
     const int tasks = channels * p.kernel.frames * shape.shift_groups.value * shape.slices.value;
     // A warp with one task can keep its sums in registers, but tensor cores lose accuracy over a long sum.
-    const bool keep_sums = COPIES_DIRECTLY && tasks <= warps && !turn.closes_share(p) && ++turns % 16;
+    const bool keep_sums = COPIES_DIRECTLY && tasks <= warps && !turn.closes_split(p) && ++turns % 16;
     if constexpr (!COPIES_DIRECTLY) clear(bands);  // frees their registers for staging
 #pragma unroll 1
     for (int task = warp; task < tasks; task += warps) {
@@ -202,9 +202,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
       add_diagonals(totals + group * (SHIFTS + 1) * p.kernel.width, bands, scratch, p, first_shift);
       clear(bands);
     }
-    if (!COPIES_DIRECTLY || !p.lookahead || turn.closes_share(p)) __syncthreads();
-    if (turn.closes_share(p)) {
-      store_totals(dw, shares, totals, shape, patch.out, turn.share);
+    if (!COPIES_DIRECTLY || !p.lookahead || turn.closes_split(p)) __syncthreads();
+    if (turn.closes_split(p)) {
+      store_totals(dw, splits, totals, shape, patch.out, turn.split);
       __syncthreads();
     }
   });

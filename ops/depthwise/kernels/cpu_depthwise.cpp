@@ -129,17 +129,17 @@ EXPORT int weight_gradient(const Geometry& geometry, const Threads& threads, Ele
   const Correlation correlation(geometry.axis(0).swapped(), geometry.axis(1).swapped(), geometry.axis(2).swapped());
   const Partition boxes(geometry.axis(0), geometry.axis(1), geometry.axis(2), blocks * geometry.batch, threads.count);
   const i64 per_block = geometry.batch * boxes.count();
-  const i64 shares = threads.count == 1 ? 1 : least(per_block, divide_up(threads.count * TASKS_PER_THREAD, blocks));
-  const Buffer<Lanes> shared_sums(shares > 1 ? blocks * shares * taps : 0);
-  if (!correlation.allocated() || !shared_sums) return false;
+  const i64 splits = threads.count == 1 ? 1 : least(per_block, divide_up(threads.count * TASKS_PER_THREAD, blocks));
+  const Buffer<Lanes> split_sums(splits > 1 ? blocks * splits * taps : 0);
+  if (!correlation.allocated() || !split_sums) return false;
 
-  const bool finished = run(threads, blocks * shares, [&](Tasks& tasks) {
+  const bool finished = run(threads, blocks * splits, [&](Tasks& tasks) {
     const Buffer<Lanes> inputs(boxes.source_pixels), gradients(boxes.result_pixels), own_sums(taps);
     const Buffer<Totals> totals(taps);
     if (!inputs || !gradients || !own_sums || !totals) return false;
     for (i64 task; tasks.take(task);) {
-      const Block block(task / shares, channels);
-      const Range own = part_of(per_block, shares, task % shares);
+      const Block block(task / splits, channels);
+      const Range own = part_of(per_block, splits, task % splits);
       memset(totals, 0, taps * sizeof(Totals));
       for (i64 index = own.first; index <= own.last(); ++index) {
         const i64 sample = index / boxes.count();
@@ -148,18 +148,18 @@ EXPORT int weight_gradient(const Geometry& geometry, const Threads& threads, Ele
         load_box(gradients, grad_output, sample, box, block.in(grad_output));
         correlation.add<Totals>(totals, correlation.all_results(), gradients, box, inputs);
       }
-      Lanes* sums = shares > 1 ? shared_sums + task * taps : own_sums;
+      Lanes* sums = splits > 1 ? split_sums + task * taps : own_sums;
       for (i64 tap = 0; tap < taps; ++tap) sums[tap] = rounded(totals[tap]);
-      if (shares == 1) store_box(sums, grad_weight, 0, ONE_ROW, block.in(grad_weight));
+      if (splits == 1) store_box(sums, grad_weight, 0, ONE_ROW, block.in(grad_weight));
     }
     return true;
   });
 
-  for (i64 index = 0; finished && shares > 1 && index < blocks; ++index) {
-    Lanes* sums = shared_sums + index * shares * taps;
+  for (i64 index = 0; finished && splits > 1 && index < blocks; ++index) {
+    Lanes* sums = split_sums + index * splits * taps;
     for (i64 tap = 0; tap < taps; ++tap) {
       Totals total{};
-      for (i64 part = 0; part < shares; ++part) accumulate(total, sums[part * taps + tap]);
+      for (i64 part = 0; part < splits; ++part) accumulate(total, sums[part * taps + tap]);
       sums[tap] = rounded(total);
     }
     store_box(sums, grad_weight, 0, ONE_ROW, Block(index, channels).in(grad_weight));

@@ -11,13 +11,13 @@
 extern "C" __global__ void __launch_bounds__(256)
     direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, const Element* __restrict__ bias,
                    Element* __restrict__ y, const Shape shape) {
-  const Share share(shape, blockIdx.x);
-  const Weights weights(w, shape, share, 1);
-  int in_channel = share.channel, in_channels = shape.channels;
+  const Split split(shape, blockIdx.x);
+  const Weights weights(w, shape, split, 1);
+  int in_channel = split.channel, in_channels = shape.channels;
   shape.multiplier.split(in_channel), shape.multiplier.split(in_channels);
 
 #pragma unroll 1
-  for (u32 index = share.first; index < share.end; index += share.step) {
+  for (u32 index = split.first; index < split.end; index += split.step) {
     const Run run(shape, index);
     const Maps<const Element> maps(x, shape.source, in_channels, run.image, in_channel);
     const int frame = run.frame * shape.frame_stride.value - shape.padding.frames;
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(256)
     EarlierRows earlier;
     Real sums[RUN * LANES];
 #pragma unroll
-    for (int i = 0; i < RUN * LANES; i++) sums[i] = bias ? widen(bias[share.channel + i % LANES]) : 0;
+    for (int i = 0; i < RUN * LANES; i++) sums[i] = bias ? widen(bias[split.channel + i % LANES]) : 0;
 #pragma unroll 1
     for (int q = frames.first; q < frames.end; q++) {
 #pragma unroll 1
@@ -58,6 +58,6 @@ extern "C" __global__ void __launch_bounds__(256)
       }
     }
     earlier.add_to(sums);
-    store_run(y, sums, shape, run, share.channel);
+    store_run(y, sums, shape, run, split.channel);
   }
 }

@@ -48,11 +48,11 @@ extern "C" __global__ void __launch_bounds__(256)
                           Element* __restrict__ dx, const PeriodicShape periodic) {
   const Shape& shape = periodic.shape;
   const int multiplier = shape.multiplier.value, width = WHOLE_ROW ? TAPS : shape.kernel.width;
-  const Share share(shape, blockIdx.x);
-  const Weights weights(w, shape, share, multiplier);
+  const Split split(shape, blockIdx.x);
+  const Weights weights(w, shape, split, multiplier);
 
 #pragma unroll 1
-  for (u32 index = share.first; index < share.end; index += share.step) {
+  for (u32 index = split.first; index < split.end; index += split.step) {
     const Run run(shape, index);
     const Meeting rows(run.row + shape.padding.height, shape.row_stride, shape.dilation.height, shape.kernel.height,
                        shape.source.height);
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll 1
     for (int m = 0; m < multiplier; m++) {
       const Maps<const Element> maps(dy, shape.source, shape.channels * multiplier, run.image,
-                                     share.channel * multiplier + m);
+                                     split.channel * multiplier + m);
 #pragma unroll 1
       for (int q = VOLUME ? frames.tap : 0, frame = VOLUME ? frames.position : 0; q < shape.kernel.frames && frame >= 0;
            q += periodic.frames.taps, frame -= periodic.frames.positions) {
@@ -93,6 +93,6 @@ extern "C" __global__ void __launch_bounds__(256)
       }
     }
     earlier.add_to(sums);
-    store_run(dx, sums, shape, run, share.channel);
+    store_run(dx, sums, shape, run, split.channel);
   }
 }

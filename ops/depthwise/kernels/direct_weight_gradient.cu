@@ -4,7 +4,7 @@
 //
 // Runs (see runs.cuh) lie in dy. A block owns TAP_FRAMES x TAP_ROWS x TAPS taps of its channels. Each thread sums
 // them over its runs, then the block adds up its threads in a fixed order. With gridDim.y > 1 it writes its
-// share to `shares`, for sum_shares.cu to add up.
+// split to `splits`, for sum_splits.cu to add up.
 // Compile-time settings: those of runs.cuh, TAP_FRAMES, TAP_ROWS, and RUN_VECTOR, the VECTOR of dy.
 
 #include "runs.cuh"
@@ -18,22 +18,22 @@ struct GroupedShape {
 
 extern "C" __global__ void __launch_bounds__(256)
     direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
-                           Real* __restrict__ shares, const GroupedShape grouped) {
+                           Real* __restrict__ splits, const GroupedShape grouped) {
   const Shape& shape = grouped.shape;
   int channel_group = blockIdx.x;
   const int first_tap = WHOLE_ROW ? 0 : grouped.tap_groups.split(channel_group) * TAPS;
   const int first_row = grouped.row_groups.split(channel_group) * TAP_ROWS;
   const int first_frame = VOLUME ? grouped.frame_groups.split(channel_group) * TAP_FRAMES : 0;
-  const Share share(shape, channel_group);
-  int in_channel = share.channel, in_channels = shape.channels;
+  const Split split(shape, channel_group);
+  int in_channel = split.channel, in_channels = shape.channels;
   shape.multiplier.split(in_channel), shape.multiplier.split(in_channels);
 
   Real sums[SUMS] = {};
 #pragma unroll 1
-  for (u32 index = share.first; index < share.end; index += share.step) {
+  for (u32 index = split.first; index < split.end; index += split.step) {
     const Run run(shape, index);
     const Maps<const Element> maps(x, shape.source, in_channels, run.image, in_channel);
-    const Window<RUN, RUN_VECTOR, 0> gradient({dy, shape.target, shape.channels, run.image, share.channel}, run.frame,
+    const Window<RUN, RUN_VECTOR, 0> gradient({dy, shape.target, shape.channels, run.image, split.channel}, run.frame,
                                               run.row, run.column);
     const int column = run.column * STRIDE + first_tap * DILATION - shape.padding.width;
 #pragma unroll
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(256)
     Real sum = 0;
     for (int warp = 0; warp < blockDim.x / 32; warp++) sum += warp_sums[warp * SUMS * across + cell];
     const i64 at = i64(channel) * shape.taps.value + (q * shape.kernel.height + r) * shape.kernel.width + s;
-    if (shares) shares[i64(blockIdx.y) * shape.channels * shape.taps.value + at] = sum;
+    if (splits) splits[i64(blockIdx.y) * shape.channels * shape.taps.value + at] = sum;
     else dw[at] = narrow<Element>(sum);
   }
 }

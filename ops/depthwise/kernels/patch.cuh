@@ -1,7 +1,7 @@
 // How the banded kernels cut up a convolution, and how a piece lies in shared memory.
 //
 // A block walks over patches: boxes of channels x images x frames x rows x columns. The patches of a group of
-// channels are dealt into gridDim.y shares. A block takes one share, or several in rounds if the grid is narrow.
+// channels are dealt into gridDim.y splits. A block takes one split, or several in rounds if the grid is narrow.
 // One channel of a patch is a plane of 16-bit elements. A plane is an array of units, each ROWS rows
 // of one image, ordered by frame, then strip (run of ROWS rows), then image. One side of an MMA is
 // an item: 16 neighbouring units. So a large batch fills the MMA with images and a small one with
@@ -82,19 +82,19 @@ constexpr bool COPIES_DIRECTLY = !CHANNELS_LAST && PARTS == 1;
 
 // A block's place in its walk.
 struct Turn {
-  int slot, group, share, patch;
+  int slot, group, split, patch;
 
-  __device__ __forceinline__ Turn(const Patching& p, int slot) : slot(slot), share(slot) {
-    group = p.channel_groups.split(share);
-    patch = share;
+  __device__ __forceinline__ Turn(const Patching& p, int slot) : slot(slot), split(slot) {
+    group = p.channel_groups.split(split);
+    patch = split;
   }
   __device__ __forceinline__ explicit Turn(const Patching& p) : Turn(p, blockIdx.y * gridDim.x + blockIdx.x) {}
 
-  __device__ __forceinline__ bool exists() const { return share < gridDim.y; }
-  __device__ __forceinline__ bool opens_share() const { return patch == share; }
-  __device__ __forceinline__ bool closes_share(const Patching& p) const { return patch + gridDim.y >= p.patches; }
+  __device__ __forceinline__ bool exists() const { return split < gridDim.y; }
+  __device__ __forceinline__ bool opens_split() const { return patch == split; }
+  __device__ __forceinline__ bool closes_split(const Patching& p) const { return patch + gridDim.y >= p.patches; }
   __device__ __forceinline__ Turn next(const Patching& p) const {
-    if (closes_share(p)) return Turn(p, slot + gridDim.x * gridDim.y);
+    if (closes_split(p)) return Turn(p, slot + gridDim.x * gridDim.y);
     Turn following = *this;
     following.patch += gridDim.y;
     return following;

@@ -1,7 +1,7 @@
 // How the direct kernels cut up a convolution. They take any stride, dilation, multiplier and element type.
 //
 // A thread takes one run at a time: RUN neighbouring columns of LANES channels, held in registers. A block
-// owns `across` such sets of channels, side by side in its lanes, and the blockIdx.y-th share of all runs.
+// owns `across` such sets of channels, side by side in its lanes, and the blockIdx.y-th split of all runs.
 // Kernel rows are taken TAPS taps at a time.
 //
 // Compile-time settings:
@@ -45,11 +45,11 @@ struct Run {
 };
 
 // This thread's first channel, and the runs that it takes.
-struct Share {
+struct Split {
   int channel;
   u32 first, end, step;
 
-  __device__ __forceinline__ Share(const Shape& shape, int channel_group) {
+  __device__ __forceinline__ Split(const Shape& shape, int channel_group) {
     int place = threadIdx.x, places = blockDim.x;
     channel = channel_group;
     if constexpr (CHANNELS_LAST) {
@@ -110,10 +110,10 @@ struct Weights {
   const Tap* staged;
   int across, direction;
 
-  __device__ __forceinline__ Weights(const Element* w, const Shape& shape, const Share& share, int per_channel) {
+  __device__ __forceinline__ Weights(const Element* w, const Shape& shape, const Split& split, int per_channel) {
     direction = shape.mirrored ? -1 : 1;
     if (shape.mirrored) w += shape.taps.value - 1;
-    own = w + i64(share.channel) * per_channel * shape.taps.value;
+    own = w + i64(split.channel) * per_channel * shape.taps.value;
     if constexpr (CHANNELS_LAST) {
       across = shape.across.value;
       staged = reinterpret_cast<const Tap*>(shared_memory()) + threadIdx.x % across;

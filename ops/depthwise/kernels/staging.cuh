@@ -268,7 +268,7 @@ __device__ __forceinline__ void prefetch_channels_last(const Element* tensor, co
 
 // Takes a block through its patches:
 //   load(buffer, patch)       starts to stage a patch
-//   prepare(patch)            runs before the first patch of a share
+//   prepare(patch)            runs before the first patch of a split
 //   use(buffer, patch, turn)  sees all that those two did, and ends with a barrier if they would disturb it
 // Lookahead loads the next patch into a second buffer if planes are copied directly. If channels are last it calls
 // foresee(patch) instead.
@@ -292,7 +292,7 @@ __device__ __forceinline__ void walk(const Patching& p, Load load, Prepare prepa
       turn = turn.next(p), buffer ^= two_buffers, ready = false;
       if (!two_buffers || !turn.exists()) continue;
     }
-    if (turn.opens_share()) prepare(Patch(p, turn));
+    if (turn.opens_split()) prepare(Patch(p, turn));
     await_copies();
     __syncthreads();
     ready = true;

@@ -1,1 +1,1 @@
-"""Launch plans of the depthwise CUDA kernels: pure functions of the shapes and the card."""
+"""Launch plans of the depthwise CUDA kernels: pure functions of the shapes and the GPU."""

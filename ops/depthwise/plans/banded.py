@@ -40,9 +40,9 @@ class Tiling(NamedTuple):
     strips: int
     warps: int
     lookahead: int
-    shares: int  # blocks that divide the patches of a channel
+    splits: int  # blocks that divide the patches of a channel
     slices: int = 1  # weight gradient: tasks that divide the items of a patch
-    rounds: int = 1  # shares that a block takes one after another
+    rounds: int = 1  # splits that a block takes one after another
     movers: int = 0  # channels-last forward: warps that write out one patch during the next one's products
 
 
@@ -137,7 +137,7 @@ class Patches:
             *(self.count, *divisor(self.channel_groups), tiling.lookahead),
         )
         settings = dict(self.core._asdict(), channels_last=geometry.channels_last, volume=not geometry.flat)
-        grid = (ceil_div(self.channel_groups, tiling.rounds), tiling.shares, 1)
+        grid = (ceil_div(self.channel_groups, tiling.rounds), tiling.splits, 1)
         kernel = variant(name, self.dtype, **settings)
         return Launch(kernel, grid, 32 * tiling.warps, self.shared_bytes, patching + own_sizes)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...runtime.plan import Card, Launch
+from ...runtime.plan import GpuProperties, Launch
 from ..geometry import Geometry
 from . import direct
 from .banded import Core, Patches
@@ -26,24 +26,24 @@ class Plan(NamedTuple):
 
 
 @_remembered
-def forward(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
-    return _correlation(geometry.as_volume(), dtype, card, mirrored=False)
+def forward(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties) -> Plan:
+    return _correlation(geometry.as_volume(), dtype, properties, mirrored=False)
 
 
 @_remembered
-def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
+def input_gradient(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties) -> Plan:
     geometry = geometry.as_volume()
     if geometry.multiplier > 1 or max(geometry.stride) > 1:
-        return _direct(geometry, dtype, card, direct.input_gradient)
-    return _correlation(backwards(geometry), dtype, card, mirrored=True)
+        return _direct(geometry, dtype, properties, direct.input_gradient)
+    return _correlation(backwards(geometry), dtype, properties, mirrored=True)
 
 
 @_remembered
-def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Plan:
+def weight_gradient(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties) -> Plan:
     geometry = geometry.as_volume()
-    if patches := _banded(geometry, dtype, card, weight_gradient_core):
+    if patches := _banded(geometry, dtype, properties, weight_gradient_core):
         return Plan(patches.weight_gradient(), patches.geometry != geometry)
-    return _direct(geometry, dtype, card, direct.weight_gradient)
+    return _direct(geometry, dtype, properties, direct.weight_gradient)
 
 
 def backwards(geometry: Geometry) -> Geometry:
@@ -53,22 +53,22 @@ def backwards(geometry: Geometry) -> Geometry:
     return geometry._replace(size=geometry.out_size, out_size=geometry.size, padding=padding)
 
 
-def _correlation(geometry: Geometry, dtype: torch.dtype, card: Card, mirrored: bool) -> Plan:
-    if patches := _banded(geometry, dtype, card, forward_core):
+def _correlation(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties, mirrored: bool) -> Plan:
+    if patches := _banded(geometry, dtype, properties, forward_core):
         return Plan(patches.forward(mirrored), patches.geometry != geometry)
-    return _direct(geometry, dtype, card, partial(direct.forward, mirrored=mirrored))
+    return _direct(geometry, dtype, properties, partial(direct.forward, mirrored=mirrored))
 
 
 @_remembered
 def _banded(
-    geometry: Geometry, dtype: torch.dtype, card: Card, fit: Callable[[Geometry], Core | None]
+    geometry: Geometry, dtype: torch.dtype, properties: GpuProperties, fit: Callable[[Geometry], Core | None]
 ) -> Patches | None:
     core = fit(geometry) if _suits_tensor_cores(geometry, dtype) else None
     if core is None:
         return None
     if geometry.channels_last and _gains_from_transposing(geometry, dtype, core):
         geometry = geometry._replace(channels_last=False)
-    return best_patches(geometry, dtype, core, card)
+    return best_patches(geometry, dtype, core, properties)
 
 
 def _gains_from_transposing(geometry: Geometry, dtype: torch.dtype, core: Core) -> bool:
@@ -95,9 +95,9 @@ def _suits_tensor_cores(geometry: Geometry, dtype: torch.dtype) -> bool:
     return kernel_width > 3 or not geometry.flat or (width <= 64 and prod(geometry.input_shape) > 2**20)
 
 
-def _direct(geometry: Geometry, dtype: torch.dtype, card: Card, plan: Callable[..., Launch]) -> Plan:
-    launch = plan(geometry, dtype, card)
-    if launch.shared_bytes <= card.shared_bytes:
+def _direct(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties, plan: Callable[..., Launch]) -> Plan:
+    launch = plan(geometry, dtype, properties)
+    if launch.shared_bytes <= properties.shared_bytes:
         return Plan(launch, transposes=False)
     # Only channels-last kernels keep their weights in shared memory.
-    return Plan(plan(geometry._replace(channels_last=False), dtype, card), transposes=True)
+    return Plan(plan(geometry._replace(channels_last=False), dtype, properties), transposes=True)

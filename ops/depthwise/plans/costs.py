@@ -7,7 +7,7 @@ class Costs(NamedTuple):
     """In cycles. Instructions take those of one of a multiprocessor's four schedulers."""
 
     launch: float
-    sum_shares: float
+    sum_splits: float
     block: float
     turn: float
     warp_turn: float
@@ -33,7 +33,7 @@ class Costs(NamedTuple):
 
 FORWARD = Costs(
     launch=8850,
-    sum_shares=0,
+    sum_splits=0,
     block=147,
     turn=74,
     warp_turn=35.3,
@@ -58,7 +58,7 @@ FORWARD = Costs(
 )
 WEIGHT_GRADIENT = Costs(
     launch=4290,
-    sum_shares=6960,
+    sum_splits=6960,
     block=2990,
     turn=189,
     warp_turn=76.4,

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...runtime.plan import Card, Launch, ceil_div, divisor, divisors
+from ...runtime.plan import GpuProperties, Launch, ceil_div, divisor, divisors
 from ..geometry import Geometry, Sizes
-from .variants import MOST_SHARES, sum_type, variant
+from .variants import MOST_SPLITS, sum_type, variant
 
 _LONGEST_STEP = 4  # strides and dilations beyond this gain nothing from a window
 _LONG_SUM = 500  # terms
@@ -24,18 +24,18 @@ class _Effort(NamedTuple):
     lanes: int = 1
 
 
-def forward(geometry: Geometry, dtype: torch.dtype, card: Card, mirrored: bool = False) -> Launch:
+def forward(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties, mirrored: bool = False) -> Launch:
     if geometry.channels_last:
         effort = _channels_last_effort(geometry, geometry.out_size[2], turns=4, widest_for_four_lanes=7)
     else:
         effort = _Effort(_contiguous_run(geometry), turns=1, threads=128)
     at_once = geometry.kernel[1] <= 3 and (geometry.stride[2] == 1 or geometry.flat)
-    return _output_runs(geometry, dtype, card, effort).launch(
+    return _output_runs(geometry, dtype, properties, effort).launch(
         "direct_forward", skip=-geometry.padding[2], mirrored=mirrored, tap_rows=geometry.kernel[1] if at_once else 1
     )
 
 
-def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch:
+def input_gradient(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties) -> Launch:
     if geometry.channels_last:
         effort = _channels_last_effort(geometry, geometry.size[2], turns=4, widest_for_four_lanes=7)
     else:
@@ -45,7 +45,7 @@ def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch
     if stride > _LONGEST_STEP or (taps < geometry.kernel[2] and taps * dilation % stride):
         run, taps, phase = 1, 1, 0
     vector = _vector(geometry, dtype, effort, geometry.out_size, ceil_div(run, stride), taps * dilation // stride, taps)
-    runs = _Runs(geometry, dtype, card, effort._replace(run=run), taps, vector, in_input=True)
+    runs = _Runs(geometry, dtype, properties, effort._replace(run=run), taps, vector, in_input=True)
     lowest = ceil_div(phase - (taps - 1) * dilation, stride)
     launch = runs.launch("direct_input_gradient", skip=padding // stride + lowest, phase=phase)
     axes = zip(geometry.stride[:2], geometry.dilation[:2], strict=True)
@@ -53,13 +53,13 @@ def input_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch
     return launch._replace(sizes=launch.sizes + periods)
 
 
-def weight_gradient(geometry: Geometry, dtype: torch.dtype, card: Card) -> Launch:
+def weight_gradient(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties) -> Launch:
     frames, height, width = geometry.kernel
     if geometry.channels_last:
         effort = _channels_last_effort(geometry, geometry.out_size[2], turns=32, widest_for_four_lanes=3)
     else:
         effort = _Effort(_contiguous_run(geometry), turns=12, threads=256 if width <= 7 else 128)
-    runs = _output_runs(geometry, dtype, card, effort)
+    runs = _output_runs(geometry, dtype, properties, effort)
     row_bytes = runs.taps * runs.lanes * sum_type(dtype).itemsize  # of a thread's sums
     lines = max(1, (256 if runs.taps <= 5 else 128) // row_bytes)
     tap_rows = _even_piece(height, lines)
@@ -88,12 +88,12 @@ def _contiguous_run(geometry: Geometry) -> int:
     return 16 if geometry.stride[2] == 1 or geometry.kernel[2] > 7 else 8
 
 
-def _output_runs(geometry: Geometry, dtype: torch.dtype, card: Card, effort: _Effort) -> "_Runs":
+def _output_runs(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties, effort: _Effort) -> "_Runs":
     stride, dilation, taps = geometry.stride[2], geometry.dilation[2], _taps(geometry)
     if stride > _LONGEST_STEP:
         effort = effort._replace(run=1)
     vector = _vector(geometry, dtype, effort, geometry.size, effort.run * stride, taps * dilation, taps)
-    return _Runs(geometry, dtype, card, effort, taps, vector, in_input=False)
+    return _Runs(geometry, dtype, properties, effort, taps, vector, in_input=False)
 
 
 def _even_piece(size: int, most: int) -> int:
@@ -127,13 +127,13 @@ class _Runs:
         self,
         geometry: Geometry,
         dtype: torch.dtype,
-        card: Card,
+        properties: GpuProperties,
         effort: _Effort,
         taps: int,
         vector: int,
         in_input: bool,
     ) -> None:
-        self.geometry, self.dtype, self.card, self.effort = geometry, dtype, card, effort
+        self.geometry, self.dtype, self.properties, self.effort = geometry, dtype, properties, effort
         self.run, self.taps, self.vector = effort.run, taps, vector
         self.source, self.target = (
             (geometry.out_size, geometry.size) if in_input else (geometry.size, geometry.out_size)
@@ -163,10 +163,10 @@ class _Runs:
             threads = min(threads, 32 * ceil_div(runs, 32))
         places = threads // self.across
         # Whole waves of blocks, as few as the effort allows.
-        wave = _BUSY_THREADS // self.effort.threads * self.card.multiprocessors
+        wave = _BUSY_THREADS // self.effort.threads * self.properties.multiprocessors
         waves = ceil_div(groups * ceil_div(runs, places), wave * self.effort.turns)
         turns = min(max(least_turns, ceil_div(runs, max(1, waves * wave // groups) * places)), 2 * self.effort.turns)
-        runs_per_block = places * max(turns, ceil_div(runs, MOST_SHARES * places))
+        runs_per_block = places * max(turns, ceil_div(runs, MOST_SPLITS * places))
         sizes = (
             *(self.channels, *divisor(geometry.multiplier), *self.source, *self.target),
             *(*geometry.kernel, *geometry.padding, *geometry.dilation),

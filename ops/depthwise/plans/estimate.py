@@ -2,22 +2,22 @@
 
 from functools import lru_cache
 
-from ...runtime.plan import Card, ceil_div
+from ...runtime.plan import GpuProperties, ceil_div
 from .banded import Core, Patches
 from .costs import FORWARD, WEIGHT_GRADIENT, Costs
 
 
-def resident_blocks(patches: Patches, card: Card) -> int:
+def resident_blocks(patches: Patches, properties: GpuProperties) -> int:
     """Blocks that share one multiprocessor. The driver keeps 1 KB of shared memory for each."""
-    by_memory = (card.shared_bytes + 1024) // (patches.shared_bytes + 1024)
+    by_memory = (properties.shared_bytes + 1024) // (patches.shared_bytes + 1024)
     return max(1, min(by_memory, patches.core.max_threads // 32 // patches.tiling.warps))
 
 
-def estimate(patches: Patches, card: Card) -> float:
+def estimate(patches: Patches, properties: GpuProperties) -> float:
     """Cycles from launch to finish."""
     core, tiling, (frames, height, width) = patches.core, patches.tiling, patches.geometry.kernel
     costs = WEIGHT_GRADIENT if core.shifts else FORWARD
-    turns = ceil_div(patches.count, tiling.shares)
+    turns = ceil_div(patches.count, tiling.splits)
     task = _weight_gradient_task(patches, costs, turns) if core.shifts else _forward_task(patches, costs)
     staging, requests, round_trips = _staging(patches, costs)
     entries = tiling.channels * frames * height * (width if core.shifts else 8 * core.band_tiles)
@@ -36,8 +36,8 @@ def estimate(patches: Patches, card: Card) -> float:
     waits += costs.turn + costs.block * first_turn + costs.lone_staging * staging / tiling.warps
     crews = _crews(patches.tasks, tiling.warps, tiling.movers)
 
-    blocks = ceil_div(ceil_div(patches.channel_groups, tiling.rounds) * tiling.shares, card.multiprocessors)
-    resident = min(blocks, resident_blocks(patches, card))
+    blocks = ceil_div(ceil_div(patches.channel_groups, tiling.rounds) * tiling.splits, properties.multiprocessors)
+    resident = min(blocks, resident_blocks(patches, properties))
 
     def turn(together: int) -> float:
         lone = costs.lone_warp * task + costs.lone_task * frames
@@ -48,7 +48,7 @@ def estimate(patches: Patches, card: Card) -> float:
         return products + together * busy + waits
 
     waves, left_over = divmod(blocks, resident)
-    fixed = costs.launch + (costs.sum_shares if tiling.shares > 1 else 0)
+    fixed = costs.launch + (costs.sum_splits if tiling.splits > 1 else 0)
     return fixed + turns * tiling.rounds * (waves * turn(resident) + (turn(left_over) if left_over else 0))
 
 

@@ -5,14 +5,15 @@ from math import gcd, prod
 
 import torch
 
+from .... import moves
 from ...runtime.plan import Launch, ceil_div, divisors
 from .variants import variant
 
 
 @lru_cache(maxsize=4096)
-def sum_shares(totals: int, shares: int, dtype: torch.dtype) -> Launch:
-    threads = 32 * min(32, ceil_div(shares, 4))
-    return Launch(variant("sum_shares", dtype), (ceil_div(totals, 32), 1, 1), threads, 8 * threads, (totals, shares))
+def sum_splits(totals: int, splits: int, dtype: torch.dtype) -> Launch:
+    threads = 32 * min(32, ceil_div(splits, 4))
+    return Launch(variant("sum_splits", dtype), (ceil_div(totals, 32), 1, 1), threads, 8 * threads, (totals, splits))
 
 
 @lru_cache(maxsize=4096)
@@ -21,3 +22,6 @@ def transpose(matrices: int, rows: int, columns: int, dtype: torch.dtype) -> Lau
     sizes = (rows, columns, *divisors(*tiles), gcd(columns, widest), gcd(rows, widest))
     shared_bytes = 64 * (64 * dtype.itemsize + max(4, dtype.itemsize))
     return Launch(variant("transpose", dtype), (matrices * prod(tiles), 1, 1), 128, shared_bytes, sizes)
+
+
+__getattr__ = moves.attributes_of(__name__)

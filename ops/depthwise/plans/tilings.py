@@ -1,62 +1,65 @@
-"""Chooses a banded kernel's tiling: lists those that fit the card, and takes the one with the least estimated time."""
+"""Chooses a banded kernel's tiling: lists those that fit the GPU, and takes the one with the least estimated time."""
 
 from collections.abc import Iterator
 from itertools import product
 
 import torch
 
-from ...runtime.plan import Card, ceil_div
+from ...runtime.plan import GpuProperties, ceil_div
 from ..geometry import Geometry
 from .banded import Core, Patches, Tiling
 from .estimate import estimate, resident_blocks
-from .variants import MOST_SHARES
+from .variants import MOST_SPLITS
 
 _FINALISTS = 16  # patch sizes whose every tiling is estimated
 
 
-def best_patches(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> Patches | None:
+def best_patches(geometry: Geometry, dtype: torch.dtype, core: Core, properties: GpuProperties) -> Patches | None:
     """None if not even the smallest patch fits in shared memory."""
 
     def promise(box: Patches) -> float:
         most = core.max_threads // 32
-        warps = max(2, most // resident_blocks(box.retiled(warps=2), card) // 2 * 2)
+        warps = max(2, most // resident_blocks(box.retiled(warps=2), properties) // 2 * 2)
         trial = box.retiled(warps=warps, slices=_slices(box, warps), lookahead=geometry.channels_last)
-        return estimate(trial.retiled(shares=_shares(trial, card, 1)), card)
+        return estimate(trial.retiled(splits=_splits(trial, properties, 1)), properties)
 
-    finalists = sorted(_boxes(geometry, dtype, core, card), key=promise)[:_FINALISTS]
-    return min(_tilings(finalists, card), key=lambda patches: estimate(patches, card), default=None)
-
-
-def candidates(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> Iterator[Patches]:
-    return _tilings(_boxes(geometry, dtype, core, card), card)
+    finalists = sorted(_boxes(geometry, dtype, core, properties), key=promise)[:_FINALISTS]
+    return min(_tilings(finalists, properties), key=lambda patches: estimate(patches, properties), default=None)
 
 
-def _tilings(boxes: list[Patches], card: Card) -> Iterator[Patches]:
+def candidates(geometry: Geometry, dtype: torch.dtype, core: Core, properties: GpuProperties) -> Iterator[Patches]:
+    return _tilings(_boxes(geometry, dtype, core, properties), properties)
+
+
+def _tilings(boxes: list[Patches], properties: GpuProperties) -> Iterator[Patches]:
     for box in boxes:
         for patches in _crews(box):
-            if patches.shared_bytes > card.shared_bytes:
+            if patches.shared_bytes > properties.shared_bytes:
                 continue
-            lookahead, room = patches.tiling.lookahead, card.multiprocessors * resident_blocks(patches, card)
-            for shares in sorted({_shares(patches, card, waves) for waves in (0.5, 1, 2, 4)}):
-                if shares < patches.count or not lookahead:
-                    yield patches.retiled(shares=shares)
-                rounds = ceil_div(patches.channel_groups * shares, room)
+            lookahead, room = (
+                patches.tiling.lookahead,
+                properties.multiprocessors * resident_blocks(patches, properties),
+            )
+            for splits in sorted({_splits(patches, properties, waves) for waves in (0.5, 1, 2, 4)}):
+                if splits < patches.count or not lookahead:
+                    yield patches.retiled(splits=splits)
+                rounds = ceil_div(patches.channel_groups * splits, room)
                 if lookahead and rounds > 1:
-                    yield patches.retiled(shares=shares, rounds=rounds)
+                    yield patches.retiled(splits=splits, rounds=rounds)
 
 
-def _shares(patches: Patches, card: Card, waves: float) -> int:
-    """Enough even shares to fill the card so many times."""
-    blocks = int(waves * card.multiprocessors * resident_blocks(patches, card))
+def _splits(patches: Patches, properties: GpuProperties, waves: float) -> int:
+    """Enough even splits to fill the GPU so many times."""
+    blocks = int(waves * properties.multiprocessors * resident_blocks(patches, properties))
     turns = ceil_div(patches.count, max(1, blocks // patches.channel_groups))
-    return min(ceil_div(patches.count, turns), MOST_SHARES)
+    return min(ceil_div(patches.count, turns), MOST_SPLITS)
 
 
 def _slices(box: Patches, warps: int) -> int:
     return max(1, min(warps // box.tasks, box.items)) if box.core.shifts else 1
 
 
-def _boxes(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> list[Patches]:
+def _boxes(geometry: Geometry, dtype: torch.dtype, core: Core, properties: GpuProperties) -> list[Patches]:
     """Patch sizes that fit, without those that leave much of the MMA or of a memory sector unused."""
     frames, height, _ = geometry.out_size
     boxes = product(
@@ -67,8 +70,8 @@ def _boxes(geometry: Geometry, dtype: torch.dtype, core: Core, card: Card) -> li
     )
     scored = []
     for box in sorted(boxes):
-        patches = Patches(geometry, dtype, core, Tiling(*box, warps=2, lookahead=0, shares=1))
-        if patches.shared_bytes <= card.shared_bytes:
+        patches = Patches(geometry, dtype, core, Tiling(*box, warps=2, lookahead=0, splits=1))
+        if patches.shared_bytes <= properties.shared_bytes:
             staged = patches.count * (patches.in_units + 16 * patches.items)
             sector_use = min(box[0] * dtype.itemsize, 16) / 16 if geometry.channels_last else 1
             scored.append((staged / sector_use, patches))

@@ -8,7 +8,7 @@ from ...runtime.plan import ELEMENTS, Variant
 
 _KERNELS = Path(__file__).parents[1] / "kernels"
 
-MOST_SHARES = 65535  # gridDim.y
+MOST_SPLITS = 65535  # gridDim.y
 
 
 def variant(name: str, dtype: torch.dtype, **settings: int) -> Variant:

@@ -11,13 +11,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     norm_backward(const Element* __restrict__ input, const Element* __restrict__ residual,
                   const Element* __restrict__ keep, const float* __restrict__ weight, const float* __restrict__ bias,
                   const float* __restrict__ saved_moments, const Element* __restrict__ grad_output,
-                  const float* __restrict__ shares, Element* __restrict__ grad_input,
+                  const float* __restrict__ splits, Element* __restrict__ grad_input,
                   Element* __restrict__ grad_residual, float* __restrict__ grad_weight, float* __restrict__ grad_bias,
                   const Shape shape) {
   const Place place(shape);
   Pair sums = {};
-  for (int share = place.slot; share < gridDim.y; share += SLOTS) {
-    const Pair part = place.pair(shares, share);
+  for (int split = place.slot; split < gridDim.y; split += SLOTS) {
+    const Pair part = place.pair(splits, split);
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) sums.first.at[c] += part.first.at[c], sums.second.at[c] += part.second.at[c];
   }

@@ -1,14 +1,14 @@
-// The second kernel of the forward pass: merges the shares' statistics, moves the running ones, and writes the output.
+// The second kernel of the forward pass: merges the splits' statistics, moves the running ones, and writes the output.
 // See strip.cuh.
 
 #include "activation.cuh"
 
-__device__ __forceinline__ Pair merge(const Place& place, const float* shares) {
-  const Floats pivot = place.pair(shares).first;
+__device__ __forceinline__ Pair merge(const Place& place, const float* splits) {
+  const Floats pivot = place.pair(splits).first;
   Pair sums = {};
-  for (int share = place.slot; share < gridDim.y; share += SLOTS) {
-    const Pair part = place.pair(shares, share);
-    const float count = place.shape.rows_of(share);
+  for (int split = place.slot; split < gridDim.y; split += SLOTS) {
+    const Pair part = place.pair(splits, split);
+    const float count = place.shape.rows_of(split);
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
       const float difference = part.first.at[c] - pivot.at[c];
@@ -22,10 +22,10 @@ __device__ __forceinline__ Pair merge(const Place& place, const float* shares) {
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     norm_forward(const Element* __restrict__ input, const Element* __restrict__ residual,
                  const Element* __restrict__ keep, const float* __restrict__ weight, const float* __restrict__ bias,
-                 const float* __restrict__ shares, float* running_mean, float* running_variance, i64* batches,
+                 const float* __restrict__ splits, float* running_mean, float* running_variance, i64* batches,
                  float* __restrict__ saved_moments, Element* __restrict__ output, const Shape shape) {
   const Place place(shape);
-  const Pair whole = merge(place, shares);
+  const Pair whole = merge(place, splits);
   Pair moments = whole;
 #pragma unroll
   for (int c = 0; c < COLUMNS; c++) moments.second.at[c] = 1 / sqrtf(whole.second.at[c] / shape.rows + shape.eps);

@@ -1,4 +1,4 @@
-// The first kernel of the backward pass. With g the gradient of the normalised input, it writes each share's sums of g
+// The first kernel of the backward pass. With g the gradient of the normalised input, it writes each split's sums of g
 // and of g * (input - mean). See strip.cuh.
 
 #include "activation.cuh"
@@ -7,7 +7,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     norm_gradient_sums(const Element* __restrict__ input, const Element* __restrict__ residual,
                        const Element* __restrict__ keep, const float* __restrict__ weight,
                        const float* __restrict__ bias, const float* __restrict__ moments,
-                       const Element* __restrict__ grad_output, float* __restrict__ shares, const Shape shape) {
+                       const Element* __restrict__ grad_output, float* __restrict__ splits, const Shape shape) {
   const Place place(shape);
   const Affine affine(place, place.pair(moments), weight, bias);
   Pair sums = {};
@@ -21,5 +21,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
   });
   sums = sum_over_slots(sums);
-  if (place.speaks_for_block()) place.set_pair(shares, blockIdx.y, sums);
+  if (place.speaks_for_block()) place.set_pair(splits, blockIdx.y, sums);
 }

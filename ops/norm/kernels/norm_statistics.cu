@@ -1,9 +1,9 @@
-// The first kernel of the forward pass: each share's mean and sum of squared deviations. See strip.cuh.
+// The first kernel of the forward pass: each split's mean and sum of squared deviations. See strip.cuh.
 
 #include "strip.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    norm_statistics(const Element* __restrict__ input, float* __restrict__ shares, const Shape shape) {
+    norm_statistics(const Element* __restrict__ input, float* __restrict__ splits, const Shape shape) {
   const Place place(shape);
   auto read = [&](int row) { return load<Piece>(input + place.at(row)); };
   const Piece first = read(place.first_row);
@@ -21,5 +21,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
   });
   sums = sum_over_slots(sums);
-  if (place.speaks_for_block()) place.set_pair(shares, blockIdx.y, centred(sums, pivot, shape.rows_of(blockIdx.y)));
+  if (place.speaks_for_block()) place.set_pair(splits, blockIdx.y, centred(sums, pivot, shape.rows_of(blockIdx.y)));
 }

@@ -3,8 +3,8 @@
 //   sum    = keep[sample] * ((input - mean) / sqrt(variance + eps) * weight + bias) + residual
 //   output = activation(sum)
 //
-// with each column's mean and biased variance. A block owns a strip of 64 columns in one share of the rows. A thread
-// owns 4 of those columns in every 32nd row. Sums over all rows take two kernels: the first writes each share's, and
+// with each column's mean and biased variance. A block owns a strip of 64 columns in one split of the rows. A thread
+// owns 4 of those columns in every 32nd row. Sums over all rows take two kernels: the first writes each split's, and
 // each block of the second adds those up for itself, in a fixed order.
 //
 // Settings: ELEMENT, and where they apply ACTIVATION (NONE, RELU or GELU) and RESIDUAL (whether it is read).
@@ -20,11 +20,11 @@ using Piece = Bits<Element, COLUMNS>;
 using Floats = Vector<float, COLUMNS>;
 
 struct Shape {
-  int rows, channels, share_rows;
+  int rows, channels, split_rows;
   Divisor pixels;  // of a sample
   float eps, momentum;
 
-  __device__ __forceinline__ int rows_of(int share) const { return min(share_rows, rows - share * share_rows); }
+  __device__ __forceinline__ int rows_of(int split) const { return min(split_rows, rows - split * split_rows); }
 };
 
 // Two numbers for each of a thread's columns. In memory, the first of all channels come before the second.
@@ -42,7 +42,7 @@ struct Place {
     slot = threadIdx.x / LANES;
     inside = wanted < shape.channels;
     column = inside ? wanted : 0;
-    first_row = blockIdx.y * shape.share_rows;
+    first_row = blockIdx.y * shape.split_rows;
   }
 
   __device__ __forceinline__ bool speaks_for_block() const { return inside && slot == 0; }

@@ -86,7 +86,7 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// A hint to bring a run of 16-byte pieces into the L2 cache. Cards before Hopper go without.
+// A hint to bring a run of 16-byte pieces into the L2 cache. GPUs before Hopper go without.
 __device__ __forceinline__ void prefetch(const void* source, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0],%1;" ::"l"(source), "r"(bytes) : "memory");

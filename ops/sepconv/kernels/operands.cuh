@@ -12,7 +12,7 @@
 using Element = ELEMENT;
 using Real = Sum<Element>;
 
-// A plane is a channel of a picture or a tap of a filter.
+// A plane is a channel of a frame or a tap of a filter.
 struct Strides {
   i64 sample, plane, row, column;
 

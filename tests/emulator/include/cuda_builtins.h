@@ -67,7 +67,7 @@ inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 
-// Conversions to integers saturate. That of a NaN differs between them on a card, so nothing may rely on it.
+// Conversions to integers saturate. That of a NaN differs between them on a GPU, so nothing may rely on it.
 inline int __double2int_rd(double value) {
   const int truncated = min(max(value, -0x1p31), 0x1p31 - 1);
   return truncated - (value < truncated && value > -0x1p31);

@@ -23,7 +23,7 @@ extern "C" EMULATOR_PUBLIC void __ubsan_handle_out_of_bounds(const SourceLocatio
   fail("out-of-bounds array index %d", int(index));
 }
 
-// A card shifts everything out where the host wraps the count around.
+// A GPU shifts everything out where the host wraps the count around.
 extern "C" EMULATOR_PUBLIC void __ubsan_handle_shift_out_of_bounds(const SourceLocation*, uintptr_t, uintptr_t count) {
   fail("shift by %d bits", int(count));
 }

@@ -50,7 +50,7 @@ def test_coarse_motion_is_in_pixels(trained):
     torch.testing.assert_close(trained(first, second, motion=motion), trained(first, second))
 
 
-def test_a_still_picture_and_a_flat_colour_stay_as_they_are(trained):
+def test_a_still_frame_and_a_flat_colour_stay_as_they_are(trained):
     still, *_ = pan(96, 96, 0)
     assert psnr(trained(still, still), still) > 50
     flat = torch.tensor([0.1, 0.5, 1.0]).view(1, 3, 1, 1).expand(1, 3, 40, 40)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import relative_error
-from emulator import CARDS, EmulatedGpu
+from emulator import GPUS, EmulatedGpu
 from timm.layers import freeze_batch_norm_2d
 from timm.utils import reparameterize_model
 from torch import nn
@@ -24,7 +24,7 @@ def fused_calls(device, monkeypatch):
     monkeypatch.setattr(cuda, "forward", lambda *arguments: calls.append(arguments[2]) or forward(*arguments))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if device == "cpu":
-        monkeypatch.setattr(eager, "gpu_of", lambda input: EmulatedGpu(CARDS[90]))
+        monkeypatch.setattr(eager, "gpu_of", lambda input: EmulatedGpu(GPUS[90]))
     return calls
 
 

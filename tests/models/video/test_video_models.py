@@ -125,7 +125,7 @@ def test_batch_norm_by_clip_is_pytorchs(dtype, bound):
     assert max(relative_error(*pair) for pair in zip(got, want, strict=True)) < bound
 
 
-def test_pictures_are_refused(model):
+def test_images_are_refused(model):
     with pytest.raises(ValueError, match=r"frames.*\(3, 3, 32, 32\)"):
         model(torch.randn(3, 3, 32, 32))
 

@@ -1,4 +1,4 @@
-"""The CUDA kernels of DCNv4 against float64, in the emulator and on a card."""
+"""The CUDA kernels of DCNv4 against float64, in the emulator and on a GPU."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from accuracy import assert_close_to_exact
-from emulator import CARDS
+from emulator import GPUS
 from emulator.gpu import limit_exceeded
 from trials.dcnv4_trials import (
     DCNV4,
@@ -97,22 +97,22 @@ def assert_matches_float64(trial, edit, *gpus):
 
 @each(DCNV4)
 def test_in_the_emulator(trial, emulated):
-    assert_matches_float64(trial, untouched, emulated(trial.card), emulated(trial.card, reverse=True))
+    assert_matches_float64(trial, untouched, emulated(trial.properties), emulated(trial.properties, reverse=True))
 
 
 @pytest.mark.parametrize("edit", EDITS)
 @each(FAMILIES)
 def test_hard_inputs_in_the_emulator(trial, edit, emulated):
-    assert_matches_float64(trial, edit, emulated(trial.card))
+    assert_matches_float64(trial, edit, emulated(trial.properties))
 
 
 @pytest.mark.gpu
 @each(DCNV4)
 def test_on_a_gpu(trial, real):
     for edit in [untouched, *(EDITS if trial in FAMILIES else ())]:
-        assert_matches_float64(trial, edit, real(trial.card))
+        assert_matches_float64(trial, edit, real(trial.properties))
     if trial == TENTHS:
-        assert_matches_float64(trial, on_every_tenth_pixel, real(trial.card))
+        assert_matches_float64(trial, on_every_tenth_pixel, real(trial.properties))
 
 
 @pytest.mark.parametrize(("family", "trials"), [("tiled", TILED), ("direct", DIRECT)])
@@ -129,24 +129,24 @@ def test_channels_of_any_magnitude_keep_their_accuracy(trial, emulated):
     tensors = trial.tensors()
     scales = 2.0 ** torch.linspace(-80, 80, 2 * trial.geometry.channels).round().view(2, 1, 1, -1)
     tensors[2] *= scales
-    result, want = trial.run(tensors, emulated(trial.card))[1], exact(trial.geometry, tensors)[1]
+    result, want = trial.run(tensors, emulated(trial.properties))[1], exact(trial.geometry, tensors)[1]
     assert_close_to_exact(result / scales, want / scales, trial.dtype)
 
 
 @each([PLAIN._replace(geometry=geometry_of(1, 2, 4096, 1, 1, dilation=(1, 999), padding=(1, 0), scale=0.7123))])
 def test_long_displacements_keep_their_fractions(trial, emulated):
-    assert_matches_float64(trial, untouched, emulated(trial.card))
+    assert_matches_float64(trial, untouched, emulated(trial.properties))
 
 
 @each([TENTHS])
 def test_points_on_pixels_keep_their_side_where_fp32_rounds_the_scale(trial, emulated):
-    assert_matches_float64(trial, on_every_tenth_pixel, emulated(trial.card))
+    assert_matches_float64(trial, on_every_tenth_pixel, emulated(trial.properties))
 
 
 @each([SINGLE._replace(repeatable=True), PLAIN._replace(repeatable=True)])
 def test_only_repeatable_sums_ignore_the_order_of_threads(trial, emulated):
     def in_both_orders(trial):
-        return [trial.run(trial.tensors(), emulated(trial.card, reverse))[1] for reverse in (False, True)]
+        return [trial.run(trial.tensors(), emulated(trial.properties, reverse))[1] for reverse in (False, True)]
 
     assert torch.equal(*in_both_orders(trial))
     assert not torch.equal(*in_both_orders(trial._replace(repeatable=False)))
@@ -155,13 +155,13 @@ def test_only_repeatable_sums_ignore_the_order_of_threads(trial, emulated):
 def test_only_the_gradients_asked_for_are_launched():
     value, offset_mask, grad_output = (torch.empty(shape, device="meta") for shape in PLAIN.shapes)
     for name, results in (("value_gradient", (value, None)), ("offset_gradient", (None, offset_mask))):
-        gpu = RecordingGpu(PLAIN.card)
+        gpu = RecordingGpu(PLAIN.properties)
         cuda.backward(PLAIN.geometry, grad_output, value, offset_mask, *results, gpu)
         assert [launch.variant.source for launch in gpu.launches] == [plans.source("direct", name)]
 
 
-@pytest.mark.parametrize("card", [CARDS[86], CARDS[90]], ids=lambda card: f"sm_{card.architecture}")
-def test_all_candidates_fit_the_card(card):
+@pytest.mark.parametrize("properties", [GPUS[86], GPUS[90]], ids=lambda properties: f"sm_{properties.architecture}")
+def test_all_candidates_fit_the_gpu(properties):
     geometries = [
         geometry_of(257, 2160, 3840, 80, 20),
         geometry_of(1, 1, 2**27, 1, 1024, kernel=(1, 11), padding=(0, 5)),
@@ -170,8 +170,8 @@ def test_all_candidates_fit_the_card(card):
     ]
     for geometry, name, dtype in itertools.product(geometries, plans.PASSES, (torch.float32, torch.float16)):
         task = plans.Task(name, geometry, dtype)
-        for tiling in tilings.candidates(task, card):
-            assert limit_exceeded(plans.launch(task, tiling), card) is None
+        for tiling in tilings.candidates(task, properties):
+            assert limit_exceeded(plans.launch(task, tiling), properties) is None
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_all_candidates_fit_the_card(card):
     [(geometry_of(2**11, 2**10, 2**10, 1, 1), "pixels"), (geometry_of(1, 8, 8, 1, 1, 3, 2**30, 2**30), "padding")],
 )
 def test_sizes_beyond_32_bits_are_refused(geometry, reason):
-    assert reason in cuda.obstacle(geometry, torch.float16, torch.device("cuda"))
+    assert reason in cuda.unsupported_reason(geometry, torch.float16, torch.device("cuda"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -188,7 +188,7 @@ def test_changing_sizes_compile_at_most_12_variants_per_pass(dtype):
     geometries = [geometry_of(pick(1, 64), pick(1, 300), pick(1, 300), pick(1, 80), pick(1, 72)) for _ in range(200)]
     for name in plans.PASSES:
         tasks = [plans.Task(name, geometry, dtype) for geometry in geometries]
-        assert len({plans.launch(task, tilings.choose(task, CARDS[90])).variant for task in tasks}) <= 12
+        assert len({plans.launch(task, tilings.choose(task, GPUS[90])).variant for task in tasks}) <= 12
 
 
 @pytest.mark.gpu

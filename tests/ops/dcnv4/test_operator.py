@@ -166,7 +166,7 @@ def test_other_devices_have_only_the_definition():
 
 
 def test_without_a_compiler_auto_falls_back_with_one_notice(monkeypatch, notices):
-    monkeypatch.setattr(cpu.cpp, "library_or_obstacle", lambda *_: "no compiler")
+    monkeypatch.setattr(cpu.cpp, "library_or_reason", lambda *_: "no compiler")
     check(draw(SMALL))
     assert notices.messages == ["dcnv4 runs on backend 'torch': no compiler"]
     with pytest.raises(ops.KernelError, match="no compiler"):

@@ -1,4 +1,4 @@
-"""The kernels against float64 in the emulator, under the plans that real cards get."""
+"""The kernels against float64 in the emulator, under the plans that real GPUs get."""
 
 import zlib
 
@@ -10,7 +10,7 @@ from trials.trial import assert_matches_float64, each
 
 @each(TABLE + RANDOM)
 def test_in_the_emulator(trial, emulated):
-    assert_matches_float64(trial, emulated(trial.card, reverse=zlib.crc32(str(trial).encode()) % 2 == 1))
+    assert_matches_float64(trial, emulated(trial.properties, reverse=zlib.crc32(str(trial).encode()) % 2 == 1))
 
 
 @pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])

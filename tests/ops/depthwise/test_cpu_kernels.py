@@ -149,7 +149,7 @@ def test_random_geometries(dtype):
 @pytest.mark.parametrize("vector_bytes", [16, 64])
 def test_vector_widths_of_other_processors(vector_bytes, monkeypatch):
     library = cpp.load_library(Variant(cpu.SOURCE, (("ELEMENT", "f32"), ("VECTOR_BYTES", vector_bytes))))
-    monkeypatch.setattr(cpp, "library_or_obstacle", lambda source, dtype: library)
+    monkeypatch.setattr(cpp, "library_or_reason", lambda source, dtype: library)
     rng = random.Random(vector_bytes)
     for _ in range(60):
         check(random_geometry(rng))
@@ -254,10 +254,10 @@ def test_pytorch_is_preferred_only_for_small_kernels_that_it_runs_well():
     assert preferred(image, 3, dilation=2, channels_last=True)
 
 
-def test_a_failed_build_is_an_obstacle_with_the_log(tmp_path, monkeypatch):
+def test_a_failed_build_is_an_unsupported_reason_with_the_log(tmp_path, monkeypatch):
     (tmp_path / "broken.cpp").write_text("#error no such luck\n")
     monkeypatch.setattr(cpu, "SOURCE", tmp_path / "broken.cpp")
     geometry = make_geometry((1, 8, 8, 8), 3)
-    assert "no such luck" in cpu.obstacle(geometry, torch.float32, torch.device("cpu"))
+    assert "no such luck" in cpu.unsupported_reason(geometry, torch.float32, torch.device("cpu"))
     with pytest.raises(KernelError, match="no such luck"):
         three_passes(geometry, *make_operands(geometry))

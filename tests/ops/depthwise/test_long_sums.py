@@ -4,12 +4,12 @@ import pytest
 import torch
 from accuracy import assert_close_to_exact
 from depthwise_cases import Case
-from emulator import CARDS
+from emulator import GPUS
 from trials.trial import RESULT_OF, Trial, each
 
 # The longest sums that fp32 takes to tensor cores, and longer ones on the direct kernels.
 LONG_SUMS = [
-    Trial(case, torch.float32, False, CARDS[86])
+    Trial(case, torch.float32, False, GPUS[86])
     for case in (
         Case("tall", (1, 1, 190, 24), (163, 15), padding=(0, 7)),
         Case("many-images", (300, 1, 16, 16), 9),
@@ -32,10 +32,10 @@ def assert_accurate_on_positive_values(trial, gpu):
 
 @each(LONG_SUMS)
 def test_in_the_emulator(trial, emulated):
-    assert_accurate_on_positive_values(trial, emulated(trial.card))
+    assert_accurate_on_positive_values(trial, emulated(trial.properties))
 
 
 @pytest.mark.gpu
 @each(LONG_SUMS)
 def test_on_a_gpu(trial, real):
-    assert_accurate_on_positive_values(trial, real(trial.card))
+    assert_accurate_on_positive_values(trial, real(trial.properties))

@@ -1,4 +1,4 @@
-"""Every launch is one that its card accepts, whatever the shapes."""
+"""Every launch is one that its GPU accepts, whatever the shapes."""
 
 import math
 import random
@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from depthwise_cases import DTYPES, Case
-from emulator import CARDS
+from emulator import GPUS
 from emulator.gpu import limit_exceeded
 from trials.dry_run import PASSES, launches
 from widekernel.cli.benchmarks.rows import GROUPS, Row
@@ -46,40 +46,40 @@ EXTREMES = [
 
 
 @pytest.fixture(autouse=True)
-def _with_a_card(monkeypatch):
-    monkeypatch.setattr(runtime, "obstacle", lambda device: None)
+def _with_a_gpu(monkeypatch):
+    monkeypatch.setattr(runtime, "unsupported_reason", lambda device: None)
 
 
-def obstacle(geometry, dtype):
-    return cuda.obstacle(geometry, dtype, torch.device("cuda", 0))
+def unsupported_reason(geometry, dtype):
+    return cuda.unsupported_reason(geometry, dtype, torch.device("cuda", 0))
 
 
-def assert_within_limits(geometry, dtype, card):
-    assert obstacle(geometry, dtype) is None
+def assert_within_limits(geometry, dtype, properties):
+    assert unsupported_reason(geometry, dtype) is None
     for name in PASSES:
-        for launch in launches(name, geometry, dtype, card):
-            context = (name, geometry, dtype, card, launch)
-            assert limit_exceeded(launch, card) is None, context
+        for launch in launches(name, geometry, dtype, properties):
+            context = (name, geometry, dtype, properties, launch)
+            assert limit_exceeded(launch, properties) is None, context
             assert launch.threads % 32 == 0, context
             assert launch.threads <= dict(launch.variant.settings).get("MAX_THREADS", 1024), context
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_benchmark_rows(row):
-    """On one card of each shared-memory size. The rows of the sweep take turns at them."""
-    cards = list({card.shared_bytes: card for card in CARDS.values()}.values())
+    """On one GPU of each shared-memory size. The rows of the sweep take turns at them."""
+    gpus = list({properties.shared_bytes: properties for properties in GPUS.values()}.values())
     case = Case(row.name, row.shape, row.kernel, row.stride)
-    for card in [cards[ROWS.index(row) % len(cards)]] if row in GROUPS["sweep"] else cards:
+    for properties in [gpus[ROWS.index(row) % len(gpus)]] if row in GROUPS["sweep"] else gpus:
         for channels_last in (False, True):
-            assert_within_limits(case.geometry(channels_last), ROW_DTYPES[row.dtypes[0]], card)
+            assert_within_limits(case.geometry(channels_last), ROW_DTYPES[row.dtypes[0]], properties)
 
 
 @pytest.mark.parametrize("case", EXTREMES, ids=lambda case: case.name)
 def test_extremes(case):
-    for card in (CARDS[86], CARDS[90]):  # the least and the most shared memory
+    for properties in (GPUS[86], GPUS[90]):  # the least and the most shared memory
         for dtype in (torch.bfloat16, torch.float32, torch.float64):
             for channels_last in (False, True):
-                assert_within_limits(case.geometry(channels_last), dtype, card)
+                assert_within_limits(case.geometry(channels_last), dtype, properties)
 
 
 def random_large_case(draw):
@@ -96,17 +96,17 @@ def random_large_case(draw):
     return case._replace(shape=(*shape[:2], *map(max, shape[2:], least)))
 
 
-def fits_a_card(geometry, dtype):
+def fits_a_gpu(geometry, dtype):
     return max(math.prod(geometry.input_shape), math.prod(geometry.output_shape)) * dtype.itemsize < 2**37
 
 
-@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("architecture", GPUS)
 def test_random_geometries(architecture):
     draw, planned = random.Random(architecture), 0
     while planned < 60:
         geometry, dtype = random_large_case(draw).geometry(draw.random() < 0.5), draw.choice(DTYPES)
-        if fits_a_card(geometry, dtype) and not obstacle(geometry, dtype):
-            assert_within_limits(geometry, dtype, CARDS[architecture])
+        if fits_a_gpu(geometry, dtype) and not unsupported_reason(geometry, dtype):
+            assert_within_limits(geometry, dtype, GPUS[architecture])
             planned += 1
 
 
@@ -123,7 +123,7 @@ def test_random_geometries(architecture):
     ids=lambda case: case.name,
 )
 def test_what_32_bits_cannot_count_is_refused(case):
-    assert "at most" in obstacle(case.geometry(), torch.float16)
+    assert "at most" in unsupported_reason(case.geometry(), torch.float16)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,4 +1,4 @@
-"""The paths that only large inputs take on a large card, against float64."""
+"""The paths that only large inputs take on a large GPU, against float64."""
 
 import math
 
@@ -14,7 +14,7 @@ each_layout = pytest.mark.parametrize("channels_last", [False, True], ids=["cont
 BANDED_PATHS = {
     *("one turn", "several turns", "several turns with lookahead"),
     *("rounds", "rounds of several turns"),
-    *("one share", "shares", "uneven shares"),
+    *("one split", "splits", "uneven splits"),
     *("several items", "several tasks per warp", "idle warps"),
     *("whole rows", "halo", "row patches", "frame patches", "several frames per patch"),
     *("channel tail", "batch tail", "several channels of even height", "several channels of odd height"),
@@ -32,13 +32,13 @@ CONTIGUOUS_PATHS = {"many turns of one task"}
 
 @each(TUNED)
 def test_in_the_emulator(trial, emulated):
-    assert_matches_float64(trial, emulated(trial.card), emulated(trial.card, reverse=True))
+    assert_matches_float64(trial, emulated(trial.properties), emulated(trial.properties, reverse=True))
 
 
 @pytest.mark.gpu
 @each(TUNED)
 def test_on_a_gpu(trial, real):
-    assert_matches_float64(trial, real(trial.card))
+    assert_matches_float64(trial, real(trial.properties))
 
 
 @each([trial for trial in BANDED + DIRECT + TRANSPOSED if min(trial.case.shape[:2]) > 1])
@@ -51,7 +51,7 @@ def test_special_values_stay_in_their_planes(trial, emulated):
     spoilt_maps.input[1, 1], spoilt_maps.grad_output[1, outputs] = math.nan, math.inf
     spoilt_weight.weight[outputs] = math.nan
 
-    exact, gpu = trial.case.exact(tensors), emulated(trial.card)
+    exact, gpu = trial.case.exact(tensors), emulated(trial.properties)
     for step in trial.steps():
         channels = 1 if step.name == "input_gradient" else outputs
         if step.name == "weight_gradient":
@@ -93,7 +93,7 @@ def direct_paths(trial, name):
         "long stride": settings["RUN"] == 1,
         "multiplier": trial.case.multiplier > 1,
         "volume": settings["VOLUME"],
-        "shares": launch.grid[1] > 1,
+        "splits": launch.grid[1] > 1,
         "several turns": elements > per_turn,
         f"vectors of {settings['VECTOR']}": True,
     }
@@ -103,7 +103,7 @@ def direct_paths(trial, name):
 @each_layout
 @each_pass
 def test_the_direct_trials_take_every_path(name, channels_last):
-    wanted = {"tap chunks", "single taps", "long stride", "multiplier", "volume", "shares"}
+    wanted = {"tap chunks", "single taps", "long stride", "multiplier", "volume", "splits"}
     wanted |= {f"vectors of {count}" for count in ((1, 2, 4) if channels_last else (1, 2, 4, 8))}
     wanted |= {"mirrored forward"} if name == "input_gradient" else set()
     trials = [trial for trial in DIRECT if trial.channels_last == channels_last]

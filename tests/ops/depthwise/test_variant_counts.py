@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 from depthwise_cases import Case
-from emulator import CARDS
+from emulator import GPUS
 from torch import bfloat16, float16, float32
 from trials.dry_run import PASSES, launches
 
@@ -46,6 +46,6 @@ def test_200_sizes_need_at_most_12_variants_per_pass(kernel, stride, dtype, chan
     for _ in range(200):
         geometry = Case("random", random_shape(draw, len(kernel)), kernel, stride).geometry(channels_last)
         for name in PASSES:
-            variants[name] |= {launch.variant for launch in launches(name, geometry, dtype, CARDS[90])}
+            variants[name] |= {launch.variant for launch in launches(name, geometry, dtype, GPUS[90])}
     for name, found in variants.items():
         assert len(found) <= 12, f"{name}: {Counter(variant.source.stem for variant in found)}"

@@ -1,4 +1,4 @@
-"""The CUDA kernels of the fused normalisation against float64, in the emulator and on a card."""
+"""The CUDA kernels of the fused normalisation against float64, in the emulator and on a GPU."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import assert_close_to_exact
-from emulator import CARDS
+from emulator import GPUS
 from emulator.gpu import limit_exceeded
 from trials.norm_trials import EPS, MOMENTUM, NORM, Trial
 from trials.trial import each
@@ -45,7 +45,9 @@ def assert_matches_float64(trial, operands, grad_output, *gpus):
 
 @each(NORM)
 def test_in_the_emulator(trial, emulated):
-    assert_matches_float64(trial, *trial.tensors(), emulated(trial.card), emulated(trial.card, reverse=True))
+    assert_matches_float64(
+        trial, *trial.tensors(), emulated(trial.properties), emulated(trial.properties, reverse=True)
+    )
 
 
 @pytest.mark.gpu
@@ -55,7 +57,7 @@ def test_on_a_gpu(trial, real):
     if trial.activation == "relu":  # among millions of sums, fp32 puts a few on the other side of zero
         sums = definition.batch_norm(operands._replace(input=operands.input.float()), "none", EPS)
         grad_output[sums.abs() < 1e-3] = 0
-    assert_matches_float64(trial, operands, grad_output, real(trial.card))
+    assert_matches_float64(trial, operands, grad_output, real(trial.properties))
 
 
 @each(NORM[:1])
@@ -65,7 +67,7 @@ def test_the_variance_survives_a_large_mean_and_an_outlying_first_pixel(trial, o
     input = torch.randn_like(operands.input) + 3000
     input[0, :, 0, 0] += outlier
     operands = operands._replace(input=input)
-    variance = trial.run(operands, grad_output, emulated(trial.card))[2]
+    variance = trial.run(operands, grad_output, emulated(trial.properties))[2]
     assert_close_to_exact(variance, exact(trial, operands, grad_output)[2], torch.float32)
 
 
@@ -75,17 +77,17 @@ def test_special_values_spoil_their_channel_and_no_other(trial, value, emulated)
     operands, grad_output = trial.tensors()
     want = exact(trial, operands, grad_output)[0]
     operands.input[-1, 5, 2, 3] = value
-    output, _, variance, *_ = trial.run(operands, grad_output, emulated(trial.card))
+    output, _, variance, *_ = trial.run(operands, grad_output, emulated(trial.properties))
     assert output[:, 5].isnan().all() and variance.isnan().nonzero().tolist() == [[5]]
     output[:, 5] = want[:, 5]
     assert_close_to_exact(output, want, trial.dtype)
 
 
-@pytest.mark.parametrize("card", CARDS.values(), ids=lambda card: f"sm_{card.architecture}")
-def test_plans_fit_the_card_and_sizes_compile_nothing_new(card):
+@pytest.mark.parametrize("properties", GPUS.values(), ids=lambda properties: f"sm_{properties.architecture}")
+def test_plans_fit_the_gpu_and_sizes_compile_nothing_new(properties):
     variants = set()
     for rows, channels in itertools.product((2, 129, 10**6, plans.MOST_ROWS), (4, 68, 2**16)):
-        for launch in plans.choose(Trial("any", (1, channels, rows, 1), torch.bfloat16).problem, card)[1:]:
-            assert limit_exceeded(launch, card) is None
+        for launch in plans.choose(Trial("any", (1, channels, rows, 1), torch.bfloat16).problem, properties)[1:]:
+            assert limit_exceeded(launch, properties) is None
             variants.add(launch.variant)
     assert len(variants) == 4

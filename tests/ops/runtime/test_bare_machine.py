@@ -11,7 +11,7 @@ from widekernel.ops.runtime import cpp, gpu, nvrtc, status
 assert not torch.cuda.is_initialized() and not os.path.exists(os.environ["WIDEKERNEL_CACHE_DIR"])
 
 assert "cuda-bindings" in status.report()["NVRTC"]
-assert gpu.obstacle(torch.device("cuda", 0))
+assert gpu.unsupported_reason(torch.device("cuda", 0))
 for dtype in (torch.float32, torch.float64):
     for size in (9, 12):
         x, weight = torch.randn(2, 8, size, size, dtype=dtype), torch.randn(8, 1, 7, 7, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Launches on a real card."""
+"""Launches on a real GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,13 +26,13 @@ def affine(tmp_path):
     (tmp_path / "affine.cu").write_text(SOURCE)
 
     def run(x):
-        card = gpu.gpu_for(x.device)
-        shared_bytes = card.card.shared_bytes
+        cuda_gpu = gpu.gpu_for(x.device)
+        shared_bytes = cuda_gpu.properties.shared_bytes
         launch = Launch(
             Variant(tmp_path / "affine.cu", ()), (1, 1, 1), 32, shared_bytes, (3, -7, shared_bytes // 4 - 1)
         )
-        out = card.empty((32,), torch.int32)
-        card.launch(launch, x, None, out)
+        out = cuda_gpu.empty((32,), torch.int32)
+        cuda_gpu.launch(launch, x, None, out)
         return out
 
     return run

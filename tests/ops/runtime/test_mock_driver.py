@@ -12,7 +12,7 @@ import pytest
 import torch
 from widekernel.ops.runtime import gpu, nvrtc
 from widekernel.ops.runtime.errors import KernelError
-from widekernel.ops.runtime.plan import Card, Launch, Variant
+from widekernel.ops.runtime.plan import GpuProperties, Launch, Variant
 
 Status = enum.IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_INVALID_VALUE": 1})
 OK = Status.CUDA_SUCCESS
@@ -91,19 +91,19 @@ def driver():
 
 
 @pytest.fixture
-def card(driver, monkeypatch):
+def cuda_gpu(driver, monkeypatch):
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda variant, architecture: (variant, architecture))
     return gpu.CudaGpu(INDEX, driver, lambda index: 0x7000 + index)
 
 
-def test_card_properties(card):
-    assert card.card == Card(architecture=86, multiprocessors=84, shared_bytes=101376)
+def test_gpu_properties(cuda_gpu):
+    assert cuda_gpu.properties == GpuProperties(architecture=86, multiprocessors=84, shared_bytes=101376)
 
 
-def test_pointers_come_first_and_sizes_as_one_struct(card, driver):
+def test_pointers_come_first_and_sizes_as_one_struct(cuda_gpu, driver):
     tensor = torch.ones(8)
-    card.launch(LAUNCH, tensor, None)
-    card.launch(LAUNCH, None, tensor[1:])
+    cuda_gpu.launch(LAUNCH, tensor, None)
+    cuda_gpu.launch(LAUNCH, None, tensor[1:])
     assert driver.launches == [
         (b"scale", 5, 6, 7, 128, 1, 1, 1024, STREAM, [*pointers, 1, -2, 2**31 - 1])
         for pointers in ((tensor.data_ptr(), 0), (0, tensor.data_ptr() + 4))
@@ -111,59 +111,62 @@ def test_pointers_come_first_and_sizes_as_one_struct(card, driver):
 
 
 @pytest.mark.parametrize("current", [0, 0x1000, CONTEXT], ids=["none", "another device", "own"])
-def test_any_current_context_works_and_is_kept(current, card, driver):
+def test_any_current_context_works_and_is_kept(current, cuda_gpu, driver):
     driver.contexts[:] = [current]
-    card.launch(LAUNCH, None, None)
+    cuda_gpu.launch(LAUNCH, None, None)
     assert len(driver.launches) == 1 and driver.contexts == [current]
 
 
-def test_a_variant_loads_once_and_its_shared_limit_covers_every_launch(card, driver):
+def test_a_variant_loads_once_and_its_shared_limit_covers_every_launch(cuda_gpu, driver):
     for shared_bytes in (60_000, 100_000, 50_000, 100_000):
-        card.launch(LAUNCH._replace(shared_bytes=shared_bytes), None, None)
+        cuda_gpu.launch(LAUNCH._replace(shared_bytes=shared_bytes), None, None)
     assert driver.modules == [(LAUNCH.variant, 86)] and len(driver.launches) == 4
 
 
-def test_threads_do_not_share_arguments(card, driver):
+def test_threads_do_not_share_arguments(cuda_gpu, driver):
     driver.before_reading = threading.Barrier(4, timeout=60).wait
     tensors = [torch.ones(1) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda tensor: card.launch(LAUNCH, tensor, None), tensors))
+        list(pool.map(lambda tensor: cuda_gpu.launch(LAUNCH, tensor, None), tensors))
     assert {launch[-1][0] for launch in driver.launches} == {tensor.data_ptr() for tensor in tensors}
     assert len(driver.modules) == 1
 
 
 @pytest.mark.parametrize("call", ["cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute", "cuLaunchKernel"])
-def test_a_driver_error_names_the_kernel_and_the_next_launch_works(call, card, driver):
+def test_a_driver_error_names_the_kernel_and_the_next_launch_works(call, cuda_gpu, driver):
     status = Status.CUDA_ERROR_INVALID_VALUE
     setattr(driver, call, Mock(return_value=(status, None) if "Module" in call else (status,)))
     with pytest.raises(KernelError, match=r"scale.*cuda:3.*CUDA_ERROR_INVALID_VALUE"):
-        card.launch(LAUNCH, None, None)
+        cuda_gpu.launch(LAUNCH, None, None)
     assert driver.contexts == [0]
     delattr(driver, call)
-    card.launch(LAUNCH, None, None)
+    cuda_gpu.launch(LAUNCH, None, None)
     assert len(driver.launches) == 1
 
 
 @pytest.mark.parametrize("change, cause", [({"sizes": (0, 0, 2**31)}, "32-bit"), ({"shared_bytes": 200_000}, "101376")])
-def test_an_impossible_launch_is_refused(change, cause, card, driver):
+def test_an_impossible_launch_is_refused(change, cause, cuda_gpu, driver):
     with pytest.raises(KernelError, match=cause):
-        card.launch(LAUNCH._replace(**change), None, None)
+        cuda_gpu.launch(LAUNCH._replace(**change), None, None)
     assert not driver.launches
 
 
-def test_obstacles_name_their_cause(monkeypatch):
-    assert "not a CUDA device" in gpu.obstacle(torch.device("cpu"))
+def test_unsupported_reasons_name_their_cause(monkeypatch):
+    assert "not a CUDA device" in gpu.unsupported_reason(torch.device("cpu"))
     with pytest.raises(KernelError, match="not a CUDA device"):
         gpu.gpu_for(torch.device("meta"))
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(7, 5), (8, 0)].__getitem__)
-    card_obstacle, installation_obstacle = gpu._card_obstacle.__wrapped__, gpu._installation_obstacle.__wrapped__
-    assert "sm_75" in card_obstacle(0) and card_obstacle(1) is None and "cuda:2" in card_obstacle(2)
+    device_reason, installation_reason = (
+        gpu._device_unsupported_reason.__wrapped__,
+        gpu._installation_unsupported_reason.__wrapped__,
+    )
+    assert "sm_75" in device_reason(0) and device_reason(1) is None and "cuda:2" in device_reason(2)
 
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(nvrtc, "version", Mock(side_effect=KernelError("no NVRTC")))
-    assert installation_obstacle() == "no NVRTC"
+    assert installation_reason() == "no NVRTC"
     monkeypatch.setattr(torch.version, "hip", "6.2")
-    assert "ROCm" in installation_obstacle()
+    assert "ROCm" in installation_reason()

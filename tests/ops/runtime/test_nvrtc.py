@@ -51,7 +51,7 @@ def test_a_missing_source_is_named(tmp_path):
         nvrtc.compile_cubin(Variant(tmp_path / "absent.cu", ()), 90)
 
 
-def test_unknown_cards(tmp_path):
+def test_unknown_gpus(tmp_path):
     variant = write_variant(tmp_path)
     assert nvrtc.compile_cubin(variant, 99) == nvrtc.compile_cubin(variant, 90)
     ptx = nvrtc.compile_cubin(variant, 990)

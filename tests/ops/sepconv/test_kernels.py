@@ -1,4 +1,4 @@
-"""The CUDA kernels of separable convolution against float64, in the emulator and on a card."""
+"""The CUDA kernels of separable convolution against float64, in the emulator and on a GPU."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from accuracy import assert_close_to_exact
-from emulator import CARDS
+from emulator import GPUS
 from emulator.gpu import limit_exceeded
 from sepconv_cases import LAYOUTS, exact
 from trials.sepconv_trials import BANDED, DIRECT, PASSES, SEPCONV, TILED, Trial
@@ -22,13 +22,13 @@ def assert_matches_float64(trial, tensors, *gpus):
 
 @each(SEPCONV)
 def test_in_the_emulator(trial, emulated):
-    assert_matches_float64(trial, trial.tensors(), emulated(trial.card), emulated(trial.card, reverse=True))
+    assert_matches_float64(trial, trial.tensors(), emulated(trial.properties), emulated(trial.properties, reverse=True))
 
 
 @pytest.mark.gpu
 @each(SEPCONV)
 def test_on_a_gpu(trial, real):
-    assert_matches_float64(trial, trial.tensors(), real(trial.card))
+    assert_matches_float64(trial, trial.tensors(), real(trial.properties))
 
 
 @pytest.mark.parametrize(("family", "trials"), [("banded", BANDED), ("tiled", TILED), ("direct", DIRECT)])
@@ -44,7 +44,9 @@ def test_the_banded_trials_take_every_vector_and_strip():
 
 @each([trial for trial in SEPCONV if trial.case[4:] in ((51, 51), (3, 70))])
 def test_rounding_errors_that_do_not_cancel(trial, emulated):
-    assert_matches_float64(trial, [torch.full_like(tensor, 0.3) for tensor in trial.tensors()], emulated(trial.card))
+    assert_matches_float64(
+        trial, [torch.full_like(tensor, 0.3) for tensor in trial.tensors()], emulated(trial.properties)
+    )
 
 
 @each([trial for trial in SEPCONV if min(trial.case[:2]) > 1])
@@ -54,19 +56,21 @@ def test_special_values_stay_in_their_samples_and_channels(trial, emulated):
     exact_results = exact(tensors)
     tensors[0][0, -1], tensors[3][0, -1] = math.nan, math.inf
     for name, want in zip(PASSES, exact_results, strict=True):
-        result = trial.run(name, tensors, emulated(trial.card))
+        result = trial.run(name, tensors, emulated(trial.properties))
         planes = (0, -1) if name in ("forward", "input_gradient") else 0
         assert not result[planes].isfinite().any(), name
         result[planes] = want[planes]
         assert_close_to_exact(result, want, trial.dtype, name)
 
 
-@pytest.mark.parametrize("card", CARDS.values(), ids=lambda card: f"sm_{card.architecture}")
-def test_plans_fit_the_card(card):
+@pytest.mark.parametrize("properties", GPUS.values(), ids=lambda properties: f"sm_{properties.architecture}")
+def test_plans_fit_the_gpu(properties):
     lengths = (1, 9, 10, 51, 64, 65)
     for channels, down, across, dtype in itertools.product((4, 249), lengths, lengths, (torch.float32, torch.float16)):
-        for launch in Trial("large", (257, channels, 2160, 3840, down, across), dtype, card=card).launches():
-            assert limit_exceeded(launch, card) is None
+        for launch in Trial(
+            "large", (257, channels, 2160, 3840, down, across), dtype, properties=properties
+        ).launches():
+            assert limit_exceeded(launch, properties) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -74,5 +78,5 @@ def test_plans_fit_the_card(card):
 def test_changing_sizes_compile_at_most_12_variants_per_pass(taps, dtype):
     pick = random.Random(0).randint
     cases = [(pick(1, 64), pick(1, 9), pick(1, 1200), pick(1, 2000), taps, taps) for _ in range(200)]
-    for launches in zip(*(Trial("random", case, dtype, card=CARDS[90]).launches() for case in cases), strict=True):
+    for launches in zip(*(Trial("random", case, dtype, properties=GPUS[90]).launches() for case in cases), strict=True):
         assert len({launch.variant for launch in launches}) <= 12

@@ -253,7 +253,7 @@ def test_failed_build_falls_back_with_one_notice(monkeypatch, notices):
         raise ops.KernelError("no compiler")
 
     monkeypatch.setattr(cpu.cpp, "load_library", fail)
-    monkeypatch.setattr(cpu.cpp, "library_or_obstacle", cpu.cpp.library_or_obstacle.__wrapped__)
+    monkeypatch.setattr(cpu.cpp, "library_or_reason", cpu.cpp.library_or_reason.__wrapped__)
     check(draw(SMALL))
     assert notices.messages == ["sepconv runs on backend 'torch': no compiler"]
     with pytest.raises(ops.KernelError, match="no compiler"):

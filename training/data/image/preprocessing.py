@@ -11,7 +11,7 @@ from timm.data.transforms import RandomResizedCropAndInterpolation
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import InterpolationMode, pil_to_tensor, resize
 
-from ....models.checkpoints.records import picture_preprocessing
+from ....models.checkpoints.records import image_preprocessing
 from ..config import DataConfig
 
 _PILLOW_MODES = {1: "L", 3: "RGB"}
@@ -20,7 +20,7 @@ _SMALL_SIDE = 128  # below it, the detour through a tensor gains next to nothing
 
 def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | None) -> dict[str, Any]:
     """The preprocessing of the model's weights, with the size and crop of `config` where it sets them."""
-    own = picture_preprocessing(model, in_chans)
+    own = image_preprocessing(model, in_chans)
     channels, height, width = own["input_size"]
     if channels not in _PILLOW_MODES:
         raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) to train on pictures, got {channels}")

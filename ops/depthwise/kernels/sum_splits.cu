@@ -1,23 +1,23 @@
-// total[i] = the sum over k of shares[k, i], in a fixed order.
+// total[i] = the sum over k of splits[k, i], in a fixed order.
 //
-// A block owns 32 neighbouring totals. Its warps take turns through the shares.
+// A block owns 32 neighbouring totals. Its warps take turns through the splits.
 // Compile-time settings: ELEMENT.
 
 #include <arithmetic.cuh>
 
 struct Shape {
-  int totals, shares;
+  int totals, splits;
 };
 
-extern "C" __global__ void sum_shares(const Sum<ELEMENT>* __restrict__ shares, ELEMENT* __restrict__ total,
+extern "C" __global__ void sum_splits(const Sum<ELEMENT>* __restrict__ splits, ELEMENT* __restrict__ total,
                                       const Shape shape) {
   f64* warp_sums = reinterpret_cast<f64*>(shared_memory());
   const int warps = blockDim.x / 32, index = blockIdx.x * 32 + threadIdx.x % 32;
   f64 sum = 0;
   if (index < shape.totals) {
 #pragma unroll 4
-    for (int share = threadIdx.x / 32; share < shape.shares; share += warps)
-      sum += shares[i64(share) * shape.totals + index];
+    for (int split = threadIdx.x / 32; split < shape.splits; split += warps)
+      sum += splits[i64(split) * shape.totals + index];
   }
   warp_sums[threadIdx.x] = sum;
   __syncthreads();
