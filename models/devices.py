@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from ..errors import InputError
 from ..ops.modes import cudnn_settings
 
 
@@ -14,10 +15,10 @@ def usable_device(device: torch.device | str | None) -> torch.device:
     try:
         chosen = torch.device(device)
     except RuntimeError:
-        raise ValueError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}") from None
+        raise InputError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}") from None
     present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if (chosen.index or 0) >= present.get(chosen.type, 0):
-        raise ValueError(f"there is no device {device} on this machine")
+        raise InputError(f"there is no device {device} on this machine")
     return chosen
 
 

@@ -10,6 +10,7 @@ from timm.models import get_arch_name
 from timm.models._features import FeatureGetterNet
 from torch import nn
 
+from ..errors import InputError, UnavailableError, UserError
 from ..ops import accelerate
 from .checkpoints.checkpoint import Checkpoint, read_checkpoint
 from .checkpoints.loading import load_weights
@@ -49,7 +50,7 @@ def create_model(
         check_kernel_size(grow_to)  # before any download
     if checkpoint is not None:
         return accelerate(_from_checkpoint(name, checkpoint, grow_to, kwargs))
-    model = _pretrained(name, kwargs) if pretrained else timm.create_model(name, **kwargs)
+    model = _pretrained(name, kwargs) if pretrained else _timm_model(name, **kwargs)
     if grow_to is not None:
         grow_kernels(model, grow_to)
     return accelerate(model)
@@ -65,9 +66,22 @@ def load_model(checkpoint: str | os.PathLike[str] | Checkpoint) -> nn.Module:
     return create_model(checkpoint.require_description().model_name, checkpoint=checkpoint).eval()
 
 
+def _timm_model(name: str, **kwargs: Any) -> nn.Module:
+    """timm refuses arguments, tags and downloaded files with built-in errors. Its `TypeError`s and assertions pass."""
+    try:
+        return timm.create_model(name, **kwargs)
+    except (ValueError, KeyError, RuntimeError) as error:
+        # A listed model must build with its defaults, so that failure is not the user's.
+        if isinstance(error, UserError) or (not kwargs and name in timm.list_models()):
+            raise
+        kind = UnavailableError if isinstance(error, RuntimeError) else InputError
+        cause = f"unknown name {error}" if isinstance(error, KeyError) else error
+        raise kind(f"cannot build {name}: {cause}") from error
+
+
 def _pretrained(name: str, kwargs: dict[str, Any]) -> nn.Module:
     try:
-        model = timm.create_model(name, pretrained=True, **kwargs)
+        model = _timm_model(name, pretrained=True, **kwargs)
     except OSError as error:  # neither the Hub's messages nor urllib's say what was wanted
         record = find_record(name)
         address = record and (f"https://huggingface.co/{record.hf_hub_id}" if record.hf_hub_id else record.url)
@@ -82,17 +96,17 @@ def _pretrained(name: str, kwargs: dict[str, Any]) -> nn.Module:
 
 def _from_checkpoint(name: str, checkpoint: Checkpoint, grow_to: int | None, kwargs: dict[str, Any]) -> nn.Module:
     classifier_arguments = {key: value for key, value in kwargs.items() if key not in _FEATURE_ARGUMENTS}
-    model: Any = timm.create_model(name, **classifier_arguments)
+    model: Any = _timm_model(name, **classifier_arguments)
     fresh_form = _shapes(model)
     load_weights(model, checkpoint, grow_to)
     if kwargs.get("features_only") and _shapes(model) == fresh_form:
         # timm's feature wrappers rename and drop layers, so the checked weights have to go in before it wraps.
         overlay: Any = {"state_dict": model.state_dict(), "first_conv": None}
-        model = timm.create_model(name, pretrained=True, **kwargs | {"pretrained_cfg_overlay": overlay})
+        model = _timm_model(name, pretrained=True, **kwargs | {"pretrained_cfg_overlay": overlay})
         model.pretrained_cfg.pop("state_dict")
     elif kwargs.get("features_only"):
         if not hasattr(model, "forward_intermediates"):
-            raise ValueError(f"features_only cannot be used with a grown or merged {name}")
+            raise InputError(f"features_only cannot be used with a grown or merged {name}")
         record = model.pretrained_cfg
         model = FeatureGetterNet(model, kwargs.get("out_indices", len(model.feature_info)))
         model.pretrained_cfg = model.default_cfg = record
@@ -131,7 +145,7 @@ def _check_name(name: str) -> None:
         return
     if not timm.is_model(name) and not is_interpolator(name):
         close = difflib.get_close_matches(get_arch_name(name), [*timm.list_models(), *INTERPOLATORS])
-        raise ValueError(f"unknown model {name!r}" + (f"; did you mean {', '.join(close)}?" if close else ""))
+        raise InputError(f"unknown model {name!r}" + (f"; did you mean {', '.join(close)}?" if close else ""))
 
 
 def _count_classes(name: str, checkpoint: Checkpoint) -> int | None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import moves
+from ..errors import InputError
 from .devices import true_float32
 
 
@@ -25,7 +26,7 @@ def effective_receptive_field(model: nn.Module, images: Iterable[Tensor]) -> Ten
             (gradient,) = torch.autograd.grad(centre.relu().sum(), image)
             total = total + gradient[0].abs().sum(0).cpu().double()
     if not 0 < total.sum() < torch.inf:
-        raise ValueError("the gradient of the model's features is zero, NaN or Inf, so there is no field to show")
+        raise InputError("the gradient of the model's features is zero, NaN or Inf, so there is no field to show")
     return total / total.sum()
 
 
@@ -55,7 +56,7 @@ def _last_feature_map(model: Any, image: Tensor) -> Tensor:
         return model.forward_intermediates(image, indices=1, intermediates_only=True)[0]
     features = model.forward_features(image)
     if features.ndim != 4:
-        raise ValueError(f"{type(model).__name__} gives no feature map whose centre could be followed")
+        raise InputError(f"{type(model).__name__} gives no feature map whose centre could be followed")
     return features.movedim(-1, 1) if getattr(model, "output_fmt", None) == "NHWC" else features
 
 

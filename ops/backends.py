@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import InputError, UnavailableError
 from .recomputation import wrap_enclosing_checkpoints
-from .runtime.errors import KernelError
+from .runtime.errors import KernelUnavailableError
 
 BACKENDS = ("auto", "custom", "cudnn", "torch")
 WITH_OUR_KERNELS = ("auto", "custom")
@@ -43,7 +44,7 @@ _records = _Records()
 
 def _checked(name: str) -> str:
     if name not in BACKENDS:
-        raise ValueError(f"backend must be 'auto', 'custom', 'cudnn' or 'torch', got {name!r}")
+        raise InputError(f"backend must be 'auto', 'custom', 'cudnn' or 'torch', got {name!r}")
     return name
 
 
@@ -68,14 +69,14 @@ def decide_without_cudnn(
         module.unsupported_reason(sizes, dtype, device) if module else f"there are no kernels for {device.type} devices"
     )
     if reason and backend == "custom":
-        raise KernelError(f"backend 'custom' cannot run: {reason}")
+        raise KernelUnavailableError(f"backend 'custom' cannot run: {reason}")
     return Decision("torch", reason, forced=True) if reason else Decision("custom", "our kernels can run")
 
 
 def take_definition(backend: str, circumstance: str, has_cudnn: bool = False) -> None:
     """Records that only PyTorch's operators run under `circumstance`, unless `backend` insists on something else."""
     if backend == "custom" or (backend == "cudnn" and has_cudnn):
-        raise RuntimeError(f"backend {backend!r} cannot run under {circumstance}; use 'auto' or 'torch'")
+        raise UnavailableError(f"backend {backend!r} cannot run under {circumstance}; use 'auto' or 'torch'")
     if not torch.compiler.is_compiling():
         note_run("torch")
 

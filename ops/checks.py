@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from .layout import Sizes
 
 PerAxis = int | Sequence[int]
@@ -24,7 +25,7 @@ def check_tensor(name: str, value: Any) -> None:
 def check_four_axes(name: str, value: Any, axes: str) -> None:
     check_tensor(name, value)
     if value.dim() != 4:
-        raise ValueError(f"{name} must have the 4 axes {axes}, got shape {tuple(value.shape)}")
+        raise InputError(f"{name} must have the 4 axes {axes}, got shape {tuple(value.shape)}")
 
 
 def check_alike(first_name: str, first: Tensor, name: str, other: Tensor | None) -> None:
@@ -34,7 +35,7 @@ def check_alike(first_name: str, first: Tensor, name: str, other: Tensor | None)
     if other is None:
         return
     if other.device != first.device:
-        raise ValueError(f"{name} is on {other.device} but {first_name} is on {first.device}")
+        raise InputError(f"{name} is on {other.device} but {first_name} is on {first.device}")
     if other.dtype != first.dtype:
         raise TypeError(f"{name} is {other.dtype} but {first_name} is {first.dtype}")
 
@@ -44,7 +45,7 @@ def per_axis(name: str, value: Any, axes: int, least: int) -> Sizes:
     if len(values) == 1:
         values = values * axes
     if len(values) != axes:
-        raise ValueError(f"{name} must be one integer or {axes}, got {value!r}")
+        raise InputError(f"{name} must be one integer or {axes}, got {value!r}")
     checked: list[Any] = []
     for item in values:
         if not isinstance(item, (int, torch.SymInt)):
@@ -52,6 +53,6 @@ def per_axis(name: str, value: Any, axes: int, least: int) -> Sizes:
                 raise TypeError(f"{name} must be one integer or {axes}, got {value!r}")
             item = int(item)
         if item < least:
-            raise ValueError(f"{name} must be at least {least}, got {value!r}")
+            raise InputError(f"{name} must be at least {least}, got {value!r}")
         checked.append(item)
     return tuple(checked)

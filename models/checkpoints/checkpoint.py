@@ -14,6 +14,8 @@ import torch
 from timm.models import get_arch_name
 from torch import Tensor
 
+from ...errors import InputError
+
 DESCRIPTION_KEY = "widekernel"
 # Raise it only when an older release would misread a new file. Every earlier version stays readable.
 FORMAT_VERSION = 1
@@ -41,15 +43,15 @@ class Description:
         """Unknown entries are ignored, so that a later release can add some without a new version."""
         version = entry.get("format_version") if isinstance(entry, Mapping) else None
         if not isinstance(version, int):
-            raise ValueError(f"checkpoint {path} is damaged: its description has no format_version")
+            raise InputError(f"checkpoint {path} is damaged: its description has no format_version")
         if version > FORMAT_VERSION:
-            raise ValueError(
+            raise InputError(
                 f"checkpoint {path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
                 "upgrade widekernel"
             )
         names = [field.name for field in fields(cls)]
         if missing := [name for name in names if name not in entry]:
-            raise ValueError(f"checkpoint {path} is damaged: its description lacks {', '.join(missing)}")
+            raise InputError(f"checkpoint {path} is damaged: its description lacks {', '.join(missing)}")
         return cls(**{name: entry[name] for name in names})
 
 
@@ -63,7 +65,7 @@ class Checkpoint:
 
     def require_description(self) -> Description:
         if self.description is None:
-            raise ValueError(
+            raise InputError(
                 f"checkpoint {self.path} holds weights but does not say for which model, as those from a widekernel "
                 "run do; load it with create_model(NAME, checkpoint=FILE) or model.name=NAME model.checkpoint=FILE"
             )
@@ -90,16 +92,16 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     except PermissionError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise ValueError(
+        raise InputError(
             f"cannot read checkpoint {path} ({path.stat().st_size:,} bytes): it is truncated, is no weight file, "
             "or needs code to run in order to load"
         ) from error
 
     if not isinstance(content, Mapping):
-        raise ValueError(f"checkpoint {path} holds no state dict; save model.state_dict(), not the model")
+        raise InputError(f"checkpoint {path} holds no state dict; save model.state_dict(), not the model")
     state_dict = unwrap(content)
     if not state_dict:
-        raise ValueError(f"checkpoint {path} holds no weights; its entries are {list(content)[:10]}")
+        raise InputError(f"checkpoint {path} holds no weights; its entries are {list(content)[:10]}")
     description = Description.from_dict(content[DESCRIPTION_KEY], path) if DESCRIPTION_KEY in content else None
     return Checkpoint(path, state_dict, description)
 

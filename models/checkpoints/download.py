@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch.hub
 
+from ...errors import InputError, UnavailableError
 from .checkpoint import Checkpoint, read_checkpoint
 
 _SILENCE_SECONDS = 30
@@ -20,8 +21,8 @@ def load_from_url(url: str, name: str, load: Callable[[Checkpoint], None]) -> No
     if path.exists():
         try:
             return load(read_checkpoint(path))
-        except ValueError as error:
-            raise ValueError(f"{error}. Delete the file to fetch it again") from error
+        except InputError as error:
+            raise InputError(f"{error}. Delete the file to fetch it again") from error
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="download-", dir=path.parent) as folder:
@@ -31,7 +32,7 @@ def load_from_url(url: str, name: str, load: Callable[[Checkpoint], None]) -> No
             load(read_checkpoint(fetched))
             fetched.replace(path)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise RuntimeError(
+        raise UnavailableError(
             f"cannot fetch the weights of {name} from {url}: {error}. Download that file and pass it: "
             f"create_model({name!r}, checkpoint=FILE)"
         ) from error

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
+from ...errors import InputError, UnavailableError
 from ..deploy.folding import is_counter, match_form
 from ..layers.growth import grow_kernels, pad_kernel
 from ..layers.merging import match_merged_form
@@ -33,8 +34,11 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, grow_kernels_to: int 
         mismatch = still_mismatched and mismatch
     if mismatch:
         origin = f", which holds {checkpoint.description.model_name}," if checkpoint.description else ""
-        raise ValueError(f"checkpoint {checkpoint.path}{origin} does not fit {record['architecture']}: {mismatch}")
-    model.load_state_dict(given)
+        raise InputError(f"checkpoint {checkpoint.path}{origin} does not fit {record['architecture']}: {mismatch}")
+    try:
+        model.load_state_dict(given)
+    except RuntimeError as error:  # keys and shapes fit, so the tensors are sparse, quantised or without data
+        raise UnavailableError(f"cannot load the tensors of checkpoint {checkpoint.path}: {error}") from error
     for change in changes:
         logger.warning("%s: %s", checkpoint.path, change)
 
@@ -50,7 +54,7 @@ def fit_pretrained(content: Mapping[str, Any], model: nn.Module) -> dict[str, Te
     record: Any = model.pretrained_cfg
     given, _, mismatch = _fit(match_merged_form(unwrap(content), model), model, [])
     if mismatch:
-        raise ValueError(f"the pretrained weights do not fit {record['architecture']}: {mismatch}")
+        raise InputError(f"the pretrained weights do not fit {record['architecture']}: {mismatch}")
     return given
 
 

@@ -9,6 +9,7 @@ from timm.models import PretrainedCfg, get_pretrained_cfg
 from torch import nn
 
 from ... import moves
+from ...errors import UnavailableError
 
 
 def weight_record(size: int, **fields: Any) -> dict[str, Any]:
@@ -23,7 +24,10 @@ def on_drive(file_id: str) -> str:
 
 def find_record(name: str) -> PretrainedCfg | None:
     """None for a name that timm does not list, and for `hf-hub:` and `local-dir:`, which it resolves on loading."""
-    return None if ":" in name else get_pretrained_cfg(name)
+    try:
+        return None if ":" in name else get_pretrained_cfg(name)
+    except RuntimeError as error:  # an unknown weight tag
+        raise UnavailableError(str(error)) from error
 
 
 def layer_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from timm.utils import reparameterize_model
 from torch import Tensor, nn
 
+from ...errors import DivergenceError
 from ...ops import accelerate
 from ..layers.merging import fold_norm, is_plain_convolution, match_merged_form
 
@@ -42,7 +43,7 @@ def merge_for_inference(model: nn.Module, example: Tensor) -> nn.Module:
     with torch.no_grad():
         want = merged(example)
     if not want.isfinite().all():
-        raise FloatingPointError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
+        raise DivergenceError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
     steps = {"merge branches": _merge_branches, "fold BatchNorm": lambda model: _fold_norms(model, example)}
     for purpose, step in steps.items():
         attempt = copy.deepcopy(merged)

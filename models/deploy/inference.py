@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ...ops import backends, layout
 from ..devices import true_float32
 from ..layers.merging import is_plain_convolution
@@ -41,7 +42,7 @@ class FastInference:
         self._shape, self._device = example.shape, example.device
         self._dtype = dtype or (torch.bfloat16 if example.is_cuda else torch.float32)
         if self._dtype not in _DTYPES:
-            raise ValueError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
+            raise InputError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
         if channels_last is None:
             channels_last = example.is_cuda and example.dim() == 4 and self._dtype.itemsize == 2
         self._layout = layout.memory_format(example.dim(), channels_last)
@@ -68,7 +69,7 @@ class FastInference:
         if not images.is_floating_point():
             raise TypeError(f"images must be normalised floating-point values, got {images.dtype}")
         if images.dim() != len(self._shape):
-            raise ValueError(f"images must have {len(self._shape)} axes like the example, got {tuple(images.shape)}")
+            raise InputError(f"images must have {len(self._shape)} axes like the example, got {tuple(images.shape)}")
         images = images.to(self._device)
         if images.shape != self._shape or backends.requested(None) != self._backend:
             return self._plain(images)
@@ -84,9 +85,9 @@ def _run(model: nn.Module, dtype: torch.dtype, memory_format: torch.memory_forma
 
 def _check(model: nn.Module, example: Tensor) -> None:
     if example.dim() not in (4, 5) or not example.numel():
-        raise ValueError(f"example must be a batch of images or clips, got shape {tuple(example.shape)}")
+        raise InputError(f"example must be a batch of images or clips, got shape {tuple(example.shape)}")
     for parameter in model.parameters():
         if parameter.device != example.device:
-            raise ValueError(f"example is on {example.device} but the model is on {parameter.device}")
+            raise InputError(f"example is on {example.device} but the model is on {parameter.device}")
         if parameter.dtype != torch.float32:
             raise TypeError(f"the model must be in float32, so that merging is exact; got {parameter.dtype}")

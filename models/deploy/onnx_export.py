@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
+from ...errors import InputError, UnavailableError
 from ...ops import use_backend
 from ...ops.dcnv4 import onnx_form
 from ..video.clip_resnet import WindowAverage
@@ -41,7 +42,7 @@ class OnnxGraph:
 
 def require_onnx() -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise RuntimeError(f"ONNX export needs {', '.join(missing)}: pip install 'widekernel[onnx]'")
+        raise UnavailableError(f"ONNX export needs {', '.join(missing)}: pip install 'widekernel[onnx]'")
 
 
 def to_onnx(classifier: TrainedClassifier, merged: nn.Module, fixed_size: bool = False) -> OnnxGraph:
@@ -49,7 +50,7 @@ def to_onnx(classifier: TrainedClassifier, merged: nn.Module, fixed_size: bool =
     require_onnx()
     weight_bytes = sum(tensor.nbytes for tensor in merged.state_dict().values())
     if weight_bytes > MAX_BYTES:
-        raise ValueError(f"an ONNX file holds at most 2 GiB, and the weights take {weight_bytes / 2**30:.1f}")
+        raise InputError(f"an ONNX file holds at most 2 GiB, and the weights take {weight_bytes / 2**30:.1f}")
     own = height, width = classifier.input_size[-2:]
     # Odd, even and unequal sides: the graph silently drops whatever the exporter assumed about them.
     others = [(height + 33, width + 18), (height + 64, width + 37)]
@@ -84,7 +85,7 @@ def _checked_graph(
         with torch.no_grad():
             errors[tuple(input.shape)] = error = difference(got, classifier.model(input).cpu())
         if error > TOLERANCE:
-            raise RuntimeError(f"onnxruntime differs from PyTorch by {error:.1e} on input {list(input.shape)}")
+            raise UnavailableError(f"onnxruntime differs from PyTorch by {error:.1e} on input {list(input.shape)}")
     return OnnxGraph(content, any_resolution, errors)
 
 
@@ -106,11 +107,11 @@ def _trace(model: nn.Module, example: Tensor, any_resolution: bool) -> Any:
     except Exception as error:  # the exporter has many kinds, with pages of advice for its own developers
         cause = error.__cause__ or error
         summary = str(cause).strip().partition("\n")[0][:200]
-        raise RuntimeError(f"PyTorch cannot export the model ({type(cause).__name__}: {summary})") from error
+        raise UnavailableError(f"PyTorch cannot export the model ({type(cause).__name__}: {summary})") from error
     graph = converted.model_proto
     _name_axes(graph, axes)
     if foreign := sorted({node.op_type for node in graph.graph.node if node.domain not in ("", "ai.onnx")}):
-        raise RuntimeError(f"the graph needs operators that are not standard ONNX: {', '.join(foreign)}")
+        raise UnavailableError(f"the graph needs operators that are not standard ONNX: {', '.join(foreign)}")
     for part in (graph.graph, *graph.graph.node):
         part.ClearField("metadata_props")  # stack traces, with the paths of this machine
     return graph
@@ -133,7 +134,7 @@ def _run(content: bytes, inputs: list[Tensor]) -> list[Tensor]:
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         return [torch.from_numpy(session.run([OUTPUT], {INPUT: input.cpu().numpy()})[0]) for input in inputs]
     except Exception as error:  # its errors share no base class
-        raise RuntimeError(f"onnxruntime cannot run the graph: {error}") from error
+        raise UnavailableError(f"onnxruntime cannot run the graph: {error}") from error
 
 
 class _GiveUpOnHardSizes(TorchFunctionMode):

@@ -10,6 +10,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ..checkpoints.checkpoint import Checkpoint, Description, read_checkpoint
 from ..checkpoints.records import find_record, image_preprocessing, imagenet_class_names, layer_names, size_arguments
 from ..factory import create_model
@@ -60,26 +61,26 @@ def load_classifier(
         checkpoint = source if isinstance(source, Checkpoint) else _read(Path(source))
         name = _name_in(checkpoint, model_name)
     elif model_name:
-        raise ValueError(f"--model names the model in a weight file, and there is no file {source}")
+        raise InputError(f"--model names the model in a weight file, and there is no file {source}")
     else:
         name = str(source)
     if is_interpolator(name):
         subject = f"checkpoint {checkpoint.path} holds {name}, which" if checkpoint else name
-        raise ValueError(f"{subject} is a frame interpolator, not a classifier; `widekernel interpolate` runs it")
+        raise InputError(f"{subject} is a frame interpolator, not a classifier; `widekernel interpolate` runs it")
 
     recorded = checkpoint.description if checkpoint else None
     arguments = dict(recorded.model_arguments) if recorded else _arguments_for(name, checkpoint, image_size)
     try:
         model: Any = create_model(name, checkpoint is None and not untrained, checkpoint, **arguments).eval()
     except (TypeError, AssertionError) as error:  # how timm refuses arguments
-        raise ValueError(f"cannot build {name} with {arguments}: {error}") from error
+        raise InputError(f"cannot build {name} with {arguments}: {error}") from error
     if checkpoint and not _holds_classifier(checkpoint, model):
-        raise ValueError(f"checkpoint {checkpoint.path} has no classifier layer; fine-tune it on your classes first")
+        raise InputError(f"checkpoint {checkpoint.path} has no classifier layer; fine-tune it on your classes first")
 
     description = recorded or _describe(name, arguments, model)
     if class_names is not None:
         if len(class_names) != model.num_classes:
-            raise ValueError(f"got {len(class_names)} class names for the {model.num_classes} classes of {name}")
+            raise InputError(f"got {len(class_names)} class names for the {model.num_classes} classes of {name}")
         description = replace(description, class_names=list(class_names))
     if image_size:
         *other_axes, _, _ = description.preprocessing["input_size"]
@@ -87,7 +88,7 @@ def load_classifier(
         description = replace(description, preprocessing=resized)
     classifier = TrainedClassifier(model, description)
     if image_size and (refusal := size_refusal(classifier, (image_size, image_size))):
-        raise ValueError(f"{name} does not take images of {image_size}x{image_size}: {refusal}")
+        raise InputError(f"{name} does not take images of {image_size}x{image_size}: {refusal}")
     return classifier
 
 
@@ -110,7 +111,7 @@ def size_refusal(classifier: TrainedClassifier, size: Sequence[int]) -> str | No
 
 def _read(path: Path) -> Checkpoint:
     if path.suffix == ".onnx":
-        raise ValueError(f"{path} is for an ONNX runtime; name the checkpoint or the .safetensors export")
+        raise InputError(f"{path} is for an ONNX runtime; name the checkpoint or the .safetensors export")
     try:
         return read_checkpoint(path)
     except FileNotFoundError as error:
@@ -122,13 +123,13 @@ def _read(path: Path) -> Checkpoint:
 def _name_in(checkpoint: Checkpoint, model_name: str | None) -> str:
     if checkpoint.description is None:
         if model_name is None:
-            raise ValueError(
+            raise InputError(
                 f"checkpoint {checkpoint.path} holds weights but does not say for which model; "
                 "name that too, as in --model convnext_tiny.fb_in1k"
             )
         return model_name
     if model_name and not checkpoint.describes(model_name):
-        raise ValueError(f"checkpoint {checkpoint.path} holds {checkpoint.description.model_name}, not {model_name}")
+        raise InputError(f"checkpoint {checkpoint.path} holds {checkpoint.description.model_name}, not {model_name}")
     return checkpoint.description.model_name
 
 

@@ -9,6 +9,7 @@ from timm.models import build_model_with_cfg, checkpoint_seq, resolve_pretrained
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
+from ...errors import InputError, UnavailableError
 from ..checkpoints.loading import filter_pretrained
 from ..layers.merging import Mergeable, check_can_absorb
 
@@ -98,7 +99,7 @@ class StagedClassifier(nn.Module, ABC):
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
         """The outputs of the chosen stages, as timm defines it. At most the last stage has a norm."""
         if output_fmt != "NCHW":
-            raise ValueError(f"output_fmt must be 'NCHW', got {output_fmt!r}")
+            raise InputError(f"output_fmt must be 'NCHW', got {output_fmt!r}")
         taken, last_taken = feature_take_indices(len(self.stages), indices)
         intermediates = []
         for index in range(last_taken + 1 if stop_early else len(self.stages)):
@@ -200,15 +201,9 @@ def classifier_heads(model: Any) -> tuple[nn.Module, ...]:
 
 def check_stages(**per_stage: Sequence[Any]) -> None:
     if len({len(values) for values in per_stage.values()}) != 1 or not all(per_stage.values()):
-        raise ValueError(
+        raise InputError(
             f"{', '.join(per_stage)} need one entry per stage, got {', '.join(map(str, per_stage.values()))}"
         )
-
-
-def stochastic_depth_rates(last_rate: float, depths: Sequence[int]) -> list[list[float]]:
-    """For each stage, the rates of its blocks. They rise linearly from 0 over the network."""
-    rates = (last_rate * block / max(sum(depths) - 1, 1) for block in range(sum(depths)))
-    return [[next(rates) for _ in range(depth)] for depth in depths]
 
 
 Network = TypeVar("Network", bound=StagedClassifier)
@@ -220,9 +215,9 @@ def build_classifier(network: type[Network], variant: str, pretrained: bool, **k
         record = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
         if not (record.has_weights or record.state_dict):
             if not record.origin_url:
-                raise RuntimeError(f"{variant} has no pretrained weights; train it, or pass a checkpoint")
+                raise UnavailableError(f"{variant} has no pretrained weights; train it, or pass a checkpoint")
             name = f"{variant}.{record.tag}"
-            raise RuntimeError(
+            raise UnavailableError(
                 f"the weights of {name} are on Google Drive only. Download {record.origin_url} and pass the file: "
                 f"create_model({name!r}, checkpoint=FILE), or model.name={name} model.checkpoint=FILE"
             )

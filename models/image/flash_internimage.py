@@ -10,10 +10,11 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-from timm.layers import DropPath, LayerNorm2d, Mlp
+from timm.layers import DropPath, LayerNorm2d, Mlp, calculate_drop_path_rates
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ...ops import DCNv4
 from ..checkpoints.records import weight_record
 from ..layers.merging import Mergeable, fold_norm
@@ -24,7 +25,6 @@ from .classifier import (
     build_classifier,
     check_stages,
     initialise,
-    stochastic_depth_rates,
 )
 
 FFN_RATIO = 4
@@ -134,9 +134,9 @@ class FlashInternImage(StagedClassifier):
     ) -> None:
         check_stages(widths=widths, depths=depths)
         if min(depths) < 1:
-            raise ValueError(f"depths must be at least 1, got {depths}")
+            raise InputError(f"depths must be at least 1, got {depths}")
         if group_channels < 1 or any(width % group_channels for width in widths):
-            raise ValueError(f"group_channels must divide each of the widths {widths}, got {group_channels}")
+            raise InputError(f"group_channels must divide each of the widths {widths}, got {group_channels}")
         super().__init__(widths, in_chans, drop_rate)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         for index, info in enumerate(self.feature_info):
@@ -154,7 +154,7 @@ class FlashInternImage(StagedClassifier):
             conv2=nn.Conv2d(widths[0] // 2, widths[0], 3, 2, 1, **factory),
             norm2=_norm_2d(widths[0], **factory),
         )
-        all_rates = stochastic_depth_rates(drop_path_rate, depths)
+        all_rates = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         self.levels = nn.ModuleList(
             Level([block(width, rate) for rate in rates], width, next_width, **factory)
             for width, next_width, rates in zip(widths, [*widths[1:], None], all_rates, strict=True)

@@ -8,14 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from timm.layers import DropPath
+from timm.layers import DropPath, calculate_drop_path_rates
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ..checkpoints.records import on_drive, weight_record
 from ..layers.fusion import NO_TAIL, Tail, TakesTail, run_with_tail
 from ..layers.merging import ConvBn, Mergeable, add_branch
-from .classifier import Blocks, StagedClassifier, build_classifier, check_stages, stochastic_depth_rates
+from .classifier import Blocks, StagedClassifier, build_classifier, check_stages
 
 FFN_RATIO = 4
 # Residual branches start weak. At full strength, early training amplifies bf16 rounding about five times more.
@@ -28,7 +29,7 @@ class LargeKernel(Mergeable, TakesTail):
     def __init__(self, channels: int, kernel_size: int, small_kernel: int | None, **factory: Any) -> None:
         super().__init__()
         if kernel_size % 2 == 0 or (small_kernel and (small_kernel % 2 == 0 or small_kernel > kernel_size)):
-            raise ValueError(
+            raise InputError(
                 "kernel_sizes and small_kernel must be odd, and small_kernel no larger than any of kernel_sizes; "
                 f"got {kernel_size} and {small_kernel}"
             )
@@ -193,7 +194,7 @@ class RepLKNet(StagedClassifier):
         self.stem = _stem(in_chans, widths[0], small_images, **factory)
         self.stages = nn.ModuleList()
         self.transitions = nn.ModuleList()
-        all_rates = stochastic_depth_rates(drop_path_rate, depths)
+        all_rates = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         for index, (width, kernel_size, rates) in enumerate(zip(widths, kernel_sizes, all_rates, strict=True)):
             if index > 0:
                 self.transitions.append(_transition(widths[index - 1], width, small_images, **factory))

@@ -9,14 +9,15 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from timm.layers import DropPath, LayerNorm2d
+from timm.layers import DropPath, LayerNorm2d, calculate_drop_path_rates
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ..checkpoints.records import on_drive, weight_record
 from ..layers.fusion import Tail, feed_forward, run_with_tail
 from ..layers.merging import ConvBn, Mergeable, add_branch
-from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages, stochastic_depth_rates
+from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages
 
 FFN_RATIO = 4
 STRIP_WIDTH = 5
@@ -31,7 +32,7 @@ class CrossedStrips(Mergeable):
     def __init__(self, channels: int, length: int, **factory: Any) -> None:
         super().__init__()
         if length % 2 == 0 or length < STRIP_WIDTH:
-            raise ValueError(f"kernel_sizes must be odd and at least {STRIP_WIDTH}, got {length}")
+            raise InputError(f"kernel_sizes must be odd and at least {STRIP_WIDTH}, got {length}")
 
         def branch(height: int, width: int) -> ConvBn:
             return ConvBn(channels, channels, (height, width), depthwise=True, **factory)
@@ -110,7 +111,7 @@ class SLaK(ConvNeXtLayout):
 
         stem = nn.Sequential(nn.Conv2d(in_chans, widths[0], 4, 4, **factory), norm(widths[0]))
         halvings = [nn.Sequential(norm(old), nn.Conv2d(old, new, 2, 2, **factory)) for old, new in pairwise(widths)]
-        all_rates = stochastic_depth_rates(drop_path_rate, depths)
+        all_rates = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         stages = [
             [Block(width, length, layer_scale, rate, **factory) for rate in rates]
             for width, length, rates in zip(widths, kernel_sizes, all_rates, strict=True)

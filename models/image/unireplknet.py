@@ -8,15 +8,16 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from timm.layers import DropPath, LayerNorm2d
+from timm.layers import DropPath, LayerNorm2d, calculate_drop_path_rates
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ...ops import DepthwiseConv2d
 from ..checkpoints.records import weight_record
 from ..layers.fusion import NO_TAIL, Tail, run_with_tail
 from ..layers.merging import Mergeable, add_branch, fold_norm
-from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages, stochastic_depth_rates
+from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages
 
 FFN_RATIO = 4
 SQUEEZE_RATIO = 4
@@ -116,7 +117,7 @@ class Block(Mergeable):
     def __init__(self, channels: int, kernel_size: int, layer_scale: float, drop_path: float, **factory: Any) -> None:
         super().__init__()
         if kernel_size not in BRANCHES:
-            raise ValueError(f"kernel_sizes must be among {', '.join(map(str, BRANCHES))}, got {kernel_size}")
+            raise InputError(f"kernel_sizes must be among {', '.join(map(str, BRANCHES))}, got {kernel_size}")
         hidden = FFN_RATIO * channels
         self.gamma: nn.Parameter | None = nn.Parameter(torch.full((channels,), float(layer_scale), **factory))
         self.dwconv: Any = (DilatedBranches if BRANCHES[kernel_size] else _depthwise)(channels, kernel_size, **factory)
@@ -191,7 +192,7 @@ class UniRepLKNet(ConvNeXtLayout):
         stages = [
             [Block(width, sizes[index % len(sizes)], layer_scale, rate, **factory) for index, rate in enumerate(rates)]
             for width, sizes, rates in zip(
-                widths, patterns, stochastic_depth_rates(drop_path_rate, depths), strict=True
+                widths, patterns, calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True), strict=True
             )
         ]
         super().__init__(widths, [stem, *halvings], stages, num_classes, in_chans, global_pool, drop_rate, **factory)

@@ -10,6 +10,7 @@ from timm.models import get_arch_name
 from torch import Tensor
 
 from ... import ops
+from ...errors import InputError, UnavailableError
 from ...ops.backends import requested
 from .. import memory
 from ..checkpoints.checkpoint import read_checkpoint
@@ -57,9 +58,9 @@ class FrameInterpolator:
         tile: int | None = None,
     ) -> None:
         if backend is not None and backend not in ops.BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(ops.BACKENDS)}, not {backend!r}")
+            raise InputError(f"backend must be one of {', '.join(ops.BACKENDS)}, not {backend!r}")
         if tile is not None and (not isinstance(tile, int) or tile < 1):
-            raise ValueError(f"tile must be a positive number of pixels, not {tile!r}")
+            raise InputError(f"tile must be a positive number of pixels, not {tile!r}")
         self.device = usable_device(device)
         self.name, network = _trained(model, checkpoint)
         self.model: Any = network.to(self.device).eval().requires_grad_(False)
@@ -91,11 +92,11 @@ class FrameInterpolator:
         highest = torch.maximum(start.amax((1, 2, 3), keepdim=True), end.amax((1, 2, 3), keepdim=True)).clamp(min=1)
         if self.device.type == "cpu" or not self._range_checked:  # each look would make the host wait for a GPU
             if (highest > _BRIGHTEST).any():
-                raise ValueError(f"frames must be scaled to [0, 1], but reach {float(highest.max()):g}")
+                raise InputError(f"frames must be scaled to [0, 1], but reach {float(highest.max()):g}")
             self._range_checked = True
         for time in map(float, times):
             if not 0 <= time <= 1:
-                raise ValueError(f"time must lie from 0 to 1, not {time}")
+                raise InputError(f"time must lie from 0 to 1, not {time}")
             if time in (0, 1) or not len(start):
                 frame = end if time == 1 else start
             elif self._any_time:
@@ -154,7 +155,7 @@ class FrameInterpolator:
                 if not memory.is_out_of_memory(error):
                     raise
                 if smallest:
-                    raise RuntimeError(
+                    raise UnavailableError(
                         f"{self.device} has too little memory for {width}x{height} frames, even in the smallest tiles"
                     ) from error
             # Outside the handler, whose traceback holds the failed attempt's tensors.
@@ -171,14 +172,14 @@ def _trained(name: str | None, file: str | os.PathLike[str] | None) -> tuple[str
     chosen = name or described or DEFAULT_MODEL
     if not is_interpolator(chosen):
         subject = f"model {chosen!r}" if name else f"checkpoint {file} holds {chosen}, which"
-        raise ValueError(f"{subject} is no frame interpolator; those are {', '.join(INTERPOLATORS)}")
+        raise InputError(f"{subject} is no frame interpolator; those are {', '.join(INTERPOLATORS)}")
     try:
         return chosen, create_model(chosen, pretrained=checkpoint is None, checkpoint=checkpoint)
-    except RuntimeError as error:
+    except UnavailableError as error:
         if checkpoint is not None:
             raise
-        raise RuntimeError(f"{error}, or --model {chosen} --checkpoint FILE") from error
-    except ValueError as error:
+        raise UnavailableError(f"{error}, or --model {chosen} --checkpoint FILE") from error
+    except InputError as error:
         if checkpoint is None or name or described:
             raise
-        raise ValueError(f"{error}. If the file is for another model, name that with --model") from error
+        raise InputError(f"{error}. If the file is for another model, name that with --model") from error

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...errors import InputError
 from ...ops import sepconv
 
 TAPS = 51
@@ -14,15 +15,15 @@ def check_frames(first: Tensor, second: Tensor) -> None:
         if not isinstance(frame, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(frame).__name__}")
         if frame.dim() != 4 or frame.shape[1] != 3 or frame.shape[2] == 0 or frame.shape[3] == 0:
-            raise ValueError(f"{name} must be RGB frames of shape (N, 3, H, W), got {tuple(frame.shape)}")
+            raise InputError(f"{name} must be RGB frames of shape (N, 3, H, W), got {tuple(frame.shape)}")
         if not frame.is_floating_point():
             raise TypeError(f"{name} must hold floating-point values in [0, 1], got {frame.dtype}")
     if first.shape != second.shape:
-        raise ValueError(f"first and second must have one shape, got {tuple(first.shape)} and {tuple(second.shape)}")
+        raise InputError(f"first and second must have one shape, got {tuple(first.shape)} and {tuple(second.shape)}")
     if first.dtype != second.dtype:
         raise TypeError(f"first and second must have one dtype, got {first.dtype} and {second.dtype}")
     if first.device != second.device:
-        raise ValueError(f"first and second must be on one device, got {first.device} and {second.device}")
+        raise InputError(f"first and second must be on one device, got {first.device} and {second.device}")
 
 
 def pad_to_multiple(frames: Tensor, multiple: int, margin: int = 0) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from timm.models import get_arch_name
 from torch import nn
 
+from ...errors import InputError
 from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.download import load_from_url
 from ..checkpoints.loading import load_weights
@@ -73,7 +74,7 @@ def create_interpolator(
     entry = INTERPOLATORS[architecture]
     tag = tag or next(iter(entry.weights))
     if tag not in entry.weights:
-        raise ValueError(f"unknown weights {tag!r} for {architecture}; it has {', '.join(entry.weights)}")
+        raise InputError(f"unknown weights {tag!r} for {architecture}; it has {', '.join(entry.weights)}")
     arguments = {
         **(checkpoint.arguments_for(name) if checkpoint else {}),
         **{key: value for key, value in kwargs.items() if value is not None},

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ...ops import sepconv
 from .frames import check_frames, pad_to_multiple
 from .motion import CELL, MotionEstimator, Residual, enlarge, for_layer, halve, offsets_to_frames, warp, zeroed
@@ -86,10 +87,10 @@ def _prepare(first: Tensor, second: Tensor, time: float | Tensor) -> tuple[Tenso
     pairs = pairs.to(torch.promote_types(pairs.dtype, torch.float32))
     if isinstance(time, Tensor):
         if time.numel() not in (1, len(first)):
-            raise ValueError(f"time must hold one value, or one for each of {len(first)} samples, got {time.numel()}")
+            raise InputError(f"time must hold one value, or one for each of {len(first)} samples, got {time.numel()}")
         return pairs, time.to(pairs).reshape(-1, 1, 1, 1).expand(len(first), 1, 1, 1)
     if not 0 <= time <= 1:
-        raise ValueError(f"time must lie between 0 and 1, got {time}")
+        raise InputError(f"time must lie between 0 and 1, got {time}")
     return pairs, pairs.new_full((len(first), 1, 1, 1), time)
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from timm.layers import Conv2dSame
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ...ops import accelerate
 from .merging import Mergeable, is_plain_convolution
 
@@ -14,7 +15,7 @@ MAX_KERNEL_SIZE = 255
 
 def check_kernel_size(size: Any, name: str = "the kernel size to grow to") -> None:
     if not isinstance(size, int) or size % 2 == 0 or not 3 <= size <= MAX_KERNEL_SIZE:
-        raise ValueError(f"{name} must be an odd number from 3 to {MAX_KERNEL_SIZE}, got {size!r}")
+        raise InputError(f"{name} must be an odd number from 3 to {MAX_KERNEL_SIZE}, got {size!r}")
 
 
 def grow_kernels(model: nn.Module, size: int) -> list[str]:
@@ -30,9 +31,9 @@ def grow_kernels(model: nn.Module, size: int) -> list[str]:
         name: layer for name, layer in model.named_modules() if _can_grow(layer) and layer not in beside
     }
     if not layers:
-        raise ValueError(f"cannot grow kernels to {size}: {type(model).__name__} has no depthwise convolution to grow")
+        raise InputError(f"cannot grow kernels to {size}: {type(model).__name__} has no depthwise convolution to grow")
     if (smallest := min(max(layer.kernel_size[-2:]) for layer in layers.values())) > size:
-        raise ValueError(f"cannot grow kernels to {size}: the smallest of {type(model).__name__} is already {smallest}")
+        raise InputError(f"cannot grow kernels to {size}: the smallest of {type(model).__name__} is already {smallest}")
     accelerate(model)
     return [name for name, layer in layers.items() if _grow(layer, size)]
 

@@ -8,6 +8,7 @@ import torch
 from timm.layers import Conv2dSame, to_2tuple
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ...ops import DepthwiseConv2d
 from .fusion import Tail, TakesTail, convolve
 
@@ -51,7 +52,7 @@ def _recomputes_parameters(layer: nn.Module) -> bool:
 def check_can_absorb(layer: nn.Module) -> None:
     """Merging changes weights in place, which any other layer would lose without a sign."""
     if not (is_plain_convolution(layer) or (type(layer) is nn.Linear and not _recomputes_parameters(layer))):
-        raise ValueError(
+        raise InputError(
             f"cannot merge into a {type(layer).__name__} that is pruned, parametrized or wrapped; make its weight "
             "permanent first, as torch.nn.utils.prune.remove and parametrize.remove_parametrizations do"
         )

@@ -6,6 +6,7 @@ from typing import Any
 from timm.layers import DropPath
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ...ops import DepthwiseConv3d
 from ..image.classifier import Blocks, StagedClassifier
 from ..layers.clip_norm import ClipBatchNorm
@@ -105,7 +106,7 @@ class WindowAverage(nn.Module):
     def __init__(self, window: Sequence[int]) -> None:
         super().__init__()
         if len(window) != 3 or min(window) < 1:
-            raise ValueError(f"head_window needs a positive number of frames, rows and columns, got {window}")
+            raise InputError(f"head_window needs a positive number of frames, rows and columns, got {window}")
         self.window = tuple(window)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -142,7 +143,7 @@ class ClipResNet(StagedClassifier):
             stage["module"] = f"blocks.{index}"
         body = {str(index): layer for index, layer in enumerate([stem, *stages])}
         if _HEAD in body:
-            raise ValueError(f"widths may list up to four stages, got {widths}")
+            raise InputError(f"widths may list up to four stages, got {widths}")
         self.blocks: Any = nn.ModuleDict(body | {_HEAD: nn.ModuleDict({"pool": pool})})
         self.reset_classifier(num_classes, global_pool)
 

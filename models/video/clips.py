@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from timm.models import get_arch_name, resolve_pretrained_cfg
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ..checkpoints.loading import fit_pretrained
 from ..checkpoints.records import channel_statistics
 from ..image.classifier import Network, build_classifier
@@ -37,7 +38,7 @@ def takes_clips(model_name: str) -> bool:
 def check_clips(x: Tensor) -> Tensor:
     """`nn.Conv3d` would take a batch of three images for one clip."""
     if x.ndim != 5:
-        raise ValueError(f"a video model takes (batch, channels, frames, height, width), got shape {tuple(x.shape)}")
+        raise InputError(f"a video model takes (batch, channels, frames, height, width), got shape {tuple(x.shape)}")
     return x
 
 

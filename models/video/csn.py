@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.layers import calculate_drop_path_rates
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
-from ..image.classifier import check_stages, stochastic_depth_rates
+from ..image.classifier import check_stages
 from ..layers.clip_norm import ClipBatchNorm
 from .clip_resnet import Bottleneck, ClipResNet, Foldable, ResidualBlock, Stage, WindowAverage, kinetics_record
 from .clips import build_clip_classifier
@@ -64,7 +65,9 @@ class CSN(ClipResNet):
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         old = widths[0] // REDUCTION
         stem, stages = Stem(in_chans, old, **factory), []
-        for index, (first_rate, *rates) in enumerate(stochastic_depth_rates(drop_path_rate, depths)):
+        for index, (first_rate, *rates) in enumerate(
+            calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
+        ):
             width = widths[index]
             first = _block(old, width, 2 if index else 1, first_rate, **factory)
             stages.append(Stage([first, *(_block(width, width, 1, rate, **factory) for rate in rates)]))

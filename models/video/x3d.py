@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import make_divisible
+from timm.layers import calculate_drop_path_rates, make_divisible
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from ...ops import DepthwiseConv3d
-from ..image.classifier import check_stages, stochastic_depth_rates
+from ..image.classifier import check_stages
 from ..layers.clip_norm import ClipBatchNorm
 from .clip_resnet import (
     Bottleneck,
@@ -112,7 +112,7 @@ class X3D(ClipResNet):
         check_stages(widths=widths, depths=depths)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         stem = Stem(in_chans, widths[0], **factory)
-        all_rates = stochastic_depth_rates(drop_path_rate, depths)
+        all_rates = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         stages = [
             Stage(_block(old, width, position, rate, **factory) for position, rate in enumerate(rates))
             for old, width, rates in zip([widths[0], *widths[:-1]], widths, all_rates, strict=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import InputError
 from ..checks import check_tensor
 from ..dcnv4 import arguments
 from ..dcnv4.functional import dcnv4
@@ -41,7 +42,7 @@ class DCNv4Function:
             raise TypeError(f"at most {_MOST_HINTS} launch hints may follow remove_center, got {len(launch_hints)}")
         arguments.check_tensors(input, offset_mask)
         if input.shape[3] != group * group_channels:
-            raise ValueError(
+            raise InputError(
                 f"input must have group * group_channels = {group * group_channels} channels in its last axis, "
                 f"got shape {tuple(input.shape)}"
             )
@@ -77,12 +78,12 @@ class DCNv3Function:
         for name, tensor, per_group in (("offset", offset, 2 * points), ("mask", mask, points)):
             check_tensor(name, tensor)
             if tensor.dim() != 4 or tensor.shape[:3] != offset.shape[:3] or tensor.shape[3] != group * per_group:
-                raise ValueError(
+                raise InputError(
                     f"{name} must have shape (N, output H, output W, {group * per_group}) for {group} groups of "
                     f"{points} points, got {tuple(tensor.shape)}"
                 )
             if tensor.device != offset.device:
-                raise ValueError(f"{name} is on {tensor.device} but offset is on {offset.device}")
+                raise InputError(f"{name} is on {tensor.device} but offset is on {offset.device}")
             parts.append(tensor.unflatten(3, (group, per_group)))
         window = (kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w)
         settings = (group, group_channels, offset_scale, im2col_step, remove_center)

@@ -7,6 +7,8 @@ from torch import Tensor
 # Absolute, so that this file also imports as a top-level module when its folder is on `sys.path`.
 from widekernel.ops.depthwise import functional, module
 
+from ...errors import InputError
+
 
 class DepthwiseConv3d(module.DepthwiseConv3d):
     """`groups` must equal `in_channels`."""
@@ -36,5 +38,5 @@ def depthwise_conv3d(
 ) -> Tensor:
     """`groups` must equal the number of input channels."""
     if (channels := module.other_channels(input, 3, groups)) is not None:
-        raise ValueError(f"groups must equal input's {channels} channels in a depthwise convolution, got {groups}")
+        raise InputError(f"groups must equal input's {channels} channels in a depthwise convolution, got {groups}")
     return functional.depthwise_conv3d(input, weight, bias, stride, padding, dilation)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...errors import InputError
 from ..checks import check_four_axes, per_axis
 from .geometry import Geometry, Options, Sizes, padded_columns, point_count
 
@@ -23,14 +24,14 @@ def positive_count(name: str, count: Any) -> Any:
             raise TypeError(f"{name} must be an integer, got {count!r}")
         count = int(count)
     if count < 1:
-        raise ValueError(f"{name} must be at least 1, got {count}")
+        raise InputError(f"{name} must be at least 1, got {count}")
     return count
 
 
 def _pair(name: str, value: Any, least: int) -> Sizes:
     pair = per_axis(name, value, 2, least)
     if pair[0] > _LARGEST_STEP or pair[1] > _LARGEST_STEP:
-        raise ValueError(f"{name} must be at most {_LARGEST_STEP:,}, got {value!r}")
+        raise InputError(f"{name} must be at most {_LARGEST_STEP:,}, got {value!r}")
     return pair
 
 
@@ -41,11 +42,11 @@ def checked_options(
     if not isinstance(offset_scale, (float, int)) and not isinstance(offset_scale, Real):
         raise TypeError(f"offset_scale must be a number, got {offset_scale!r}")
     if not -_LARGEST_SCALE < float(offset_scale) < _LARGEST_SCALE:
-        raise ValueError(f"offset_scale must be finite, got {offset_scale}")
+        raise InputError(f"offset_scale must be finite, got {offset_scale}")
     if remove_center not in (False, True):
         raise TypeError(f"remove_center must be True or False, got {remove_center!r}")
     if point_count(kernel, remove_center) == 0:
-        raise ValueError("remove_center leaves no point of a kernel_size of 1")
+        raise InputError("remove_center leaves no point of a kernel_size of 1")
     return Options(
         kernel,
         _pair("stride", stride, 1),
@@ -62,7 +63,7 @@ def output_size(size: Sizes, options: Options) -> Sizes:
     for axis in range(2):
         room = size[axis] + 2 * options.padding[axis] - options.dilation[axis] * (options.kernel[axis] - 1) - 1
         if room < 0:
-            raise ValueError(
+            raise InputError(
                 f"kernel_size {options.kernel} with dilation {options.dilation} is larger than "
                 f"the map of {tuple(size)} with padding {options.padding}"
             )
@@ -73,16 +74,16 @@ def output_size(size: Sizes, options: Options) -> Sizes:
 def checked_geometry(value_shape: Sizes, offset_mask_shape: Sizes, options: Options) -> Geometry:
     batch, height, width, channels = value_shape
     if height == 0 or width == 0 or channels == 0:
-        raise ValueError(f"value may be empty only in its batch, got shape {tuple(value_shape)}")
+        raise InputError(f"value may be empty only in its batch, got shape {tuple(value_shape)}")
     groups = options.groups
     if channels % groups != 0:
-        raise ValueError(f"groups must divide the {channels} channels in the last axis of value, got {groups}")
+        raise InputError(f"groups must divide the {channels} channels in the last axis of value, got {groups}")
     out_size = output_size((height, width), options)
     points = point_count(options.kernel, options.remove_center)
     used, padded, columns = 3 * points * groups, padded_columns(groups, points), offset_mask_shape[3]
     if tuple(offset_mask_shape[:3]) != (batch, *out_size) or (columns != used and columns != padded):
         padding = "" if used == padded else f", or that padded to {padded} columns,"
-        raise ValueError(
+        raise InputError(
             f"offset_mask must have shape {(batch, *out_size, used)}{padding} for {groups} groups of {points} points "
             f"on value of shape {tuple(value_shape)}, got {tuple(offset_mask_shape)}"
         )

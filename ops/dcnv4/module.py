@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...errors import InputError
 from .. import layout
 from ..checks import PerAxis, check_tensor, per_axis
 from ..depthwise.arguments import check_options, check_rank
@@ -37,18 +38,18 @@ def _on_channels_last(layer: nn.Module, x: Tensor) -> Tensor:
 def _as_map(input: Tensor, shape: Sequence[int] | None, channels: int, *settings: Any) -> Tensor:
     check_tensor("input", input)
     if input.dim() != 3 or input.shape[2] != channels:
-        raise ValueError(
+        raise InputError(
             f"input must be tokens (N, H * W, {channels}), got shape {tuple(input.shape)}; "
             "DeformableConv2d takes (N, C, H, W)"
         )
     if isinstance(shape, Number):
-        raise ValueError(f"shape must be (H, W), got {shape}")
+        raise InputError(f"shape must be (H, W), got {shape}")
     tokens, options = input.shape[1], Options(*settings)
     size = (torch.sym_int(tokens**0.5),) * 2 if shape is None else tuple(shape)
     if len(size) != 2 or size[0] < 1 or size[0] * size[1] != tokens:
-        raise ValueError(f"shape must be the (H, W) of the input's {tokens} tokens, got {shape}")
+        raise InputError(f"shape must be the (H, W) of the input's {tokens} tokens, got {shape}")
     if output_size(size, options) != size:
-        raise ValueError(
+        raise InputError(
             f"kernel_size {options.kernel}, stride {options.stride}, pad {options.padding} and dilation "
             f"{options.dilation} must keep the size of the map; DeformableConv2d can change it"
         )
@@ -61,7 +62,7 @@ def _as_pixels(input: Tensor, channels: int) -> Tensor:
     check_tensor("input", input)
     check_rank(input, 2)
     if input.shape[-3] != channels:
-        raise ValueError(f"input must have {channels} channels, got shape {tuple(input.shape)}")
+        raise InputError(f"input must have {channels} channels, got shape {tuple(input.shape)}")
     return (input if input.dim() == 4 else input[None]).permute(0, 2, 3, 1)
 
 
@@ -109,9 +110,9 @@ class DCNv4(nn.Module):
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.channels, self.group = positive_count("channels", channels), positive_count("group", group)
         if channels % group:
-            raise ValueError(f"group must divide the {channels} channels, got {group}")
+            raise InputError(f"group must divide the {channels} channels, got {group}")
         if dw_kernel_size is not None and positive_count("dw_kernel_size", dw_kernel_size) % 2 == 0:
-            raise ValueError(f"dw_kernel_size must be odd, got {dw_kernel_size}")
+            raise InputError(f"dw_kernel_size must be odd, got {dw_kernel_size}")
         per_axis("pad", pad, 2, 0)
         self.group_channels = channels // group
         self.kernel_size, self.stride, self.pad, self.dilation = kernel_size, stride, pad, dilation
@@ -192,7 +193,7 @@ class DeformableConv2d(nn.Module):
         super().__init__()
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         if padding_mode != "zeros":
-            raise ValueError(f"padding_mode must be 'zeros', got {padding_mode!r}")
+            raise InputError(f"padding_mode must be 'zeros', got {padding_mode!r}")
         self.in_channels = positive_count("in_channels", in_channels)
         self.out_channels = positive_count("out_channels", out_channels)
         if groups is None:
@@ -244,5 +245,5 @@ def _explicit_padding(kernel_size: Any, stride: Any, padding: Any, dilation: Any
         return explicit
     spans = [step * (taps - 1) for step, taps in zip(steps, per_axis("kernel_size", kernel_size, 2, 1), strict=True)]
     if padding == "same" and any(span % 2 for span in spans):
-        raise ValueError(f"padding 'same' needs a kernel with a centre, got kernel_size {kernel_size}")
+        raise InputError(f"padding 'same' needs a kernel with a centre, got kernel_size {kernel_size}")
     return [span // 2 for span in spans]

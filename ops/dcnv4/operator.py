@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from ...errors import InputError, UnavailableError
 from .. import backends, modes
 from ..checks import check_alike
 from . import arguments
@@ -39,7 +40,7 @@ def _geometry(value: Tensor, offset_mask: Tensor, settings: tuple, grad_output: 
     check_alike("value", value, "grad_output", grad_output)
     geometry = arguments.checked_geometry(value.shape, offset_mask.shape, arguments.checked_options(*settings[:-1]))
     if grad_output is not None and tuple(grad_output.shape) != geometry.output_shape:
-        raise ValueError(f"grad_output must have shape {geometry.output_shape}, got {tuple(grad_output.shape)}")
+        raise InputError(f"grad_output must have shape {geometry.output_shape}, got {tuple(grad_output.shape)}")
     return geometry
 
 
@@ -83,7 +84,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple:
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise RuntimeError("dcnv4 has no second derivative under autograd; torch.func differentiates it to any order")
+    raise UnavailableError("dcnv4 has no second derivative under autograd; torch.func differentiates it to any order")
 
 
 def _pass_flops(output_shape: Sequence[int], settings: tuple) -> int:

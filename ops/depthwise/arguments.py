@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...errors import InputError
 from ..checks import PerAxis, check_tensor, per_axis
 from .geometry import Geometry, Sizes
 
@@ -18,7 +19,7 @@ def check_types(input: Any, weight: Any, bias: Any) -> None:
 def check_rank(input: Tensor, axes: int) -> None:
     if input.dim() not in (axes + 1, axes + 2):
         names = "H, W" if axes == 2 else "T, H, W"
-        raise ValueError(f"input must have shape (N, C, {names}) or (C, {names}), got {tuple(input.shape)}")
+        raise InputError(f"input must have shape (N, C, {names}) or (C, {names}), got {tuple(input.shape)}")
 
 
 def check_options(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Sizes, Sizes | None, Sizes]:
@@ -30,30 +31,30 @@ def check_options(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[
     if padding == "valid":
         return stride, (0,) * axes, dilation
     if padding != "same":
-        raise ValueError(f"padding must be integers, 'same' or 'valid', got {padding!r}")
+        raise InputError(f"padding must be integers, 'same' or 'valid', got {padding!r}")
     if stride != (1,) * axes:
-        raise ValueError(f"padding 'same' needs stride 1, got stride {stride}")
+        raise InputError(f"padding 'same' needs stride 1, got stride {stride}")
     return stride, None, dilation
 
 
 def check_shapes(input_shape: Sizes, weight_shape: Sizes, bias_shape: Sizes | None) -> None:
     if len(input_shape) not in (4, 5):
-        raise ValueError(f"input must have a batch, channels and 2 or 3 more axes, got shape {tuple(input_shape)}")
+        raise InputError(f"input must have a batch, channels and 2 or 3 more axes, got shape {tuple(input_shape)}")
     for length in input_shape[1:]:
         if length == 0:
-            raise ValueError(f"input may be empty only in its batch, got shape {tuple(input_shape)}")
+            raise InputError(f"input may be empty only in its batch, got shape {tuple(input_shape)}")
     channels = input_shape[1]
     if len(weight_shape) != len(input_shape) or weight_shape[1] != 1 or weight_shape[0] % channels != 0:
         kernel = "kH, kW" if len(input_shape) == 4 else "kT, kH, kW"
-        raise ValueError(
+        raise InputError(
             f"weight must have shape (a multiple of input's {channels} channels, 1, {kernel}), "
             f"got {tuple(weight_shape)}"
         )
     for length in weight_shape:
         if length == 0:
-            raise ValueError(f"weight must not be empty, got shape {tuple(weight_shape)}")
+            raise InputError(f"weight must not be empty, got shape {tuple(weight_shape)}")
     if bias_shape is not None and (len(bias_shape) != 1 or bias_shape[0] != weight_shape[0]):
-        raise ValueError(f"bias must have shape ({weight_shape[0]},) to match weight, got {tuple(bias_shape)}")
+        raise InputError(f"bias must have shape ({weight_shape[0]},) to match weight, got {tuple(bias_shape)}")
 
 
 def output_size(size: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes | None, dilation: Sizes) -> Sizes:
@@ -63,7 +64,7 @@ def output_size(size: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes | None
     for axis in range(len(size)):
         room = size[axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1
         if room < 0:
-            raise ValueError(
+            raise InputError(
                 f"weight's kernel {tuple(kernel)} with dilation {dilation} is larger than "
                 f"input's size {tuple(size)} with padding {padding}"
             )

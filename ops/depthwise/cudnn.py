@@ -9,6 +9,7 @@ the settings of `torch.backends.cudnn`.
 import torch
 from torch import Tensor
 
+from ...errors import UnavailableError
 from .. import layout
 from . import aten
 from .geometry import Geometry
@@ -34,7 +35,7 @@ def _transposed(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> tupl
     arguments = (grad_output, weight, None, g.stride, g.padding, g.dilation, True, output_padding, g.channels)
     # ATen avoids some releases of cuDNN on some shapes, and its fallback must not pass for cuDNN.
     if grad_output.is_cuda and torch._C._select_conv_backend(*arguments) != _CUDNN:
-        raise RuntimeError(
+        raise UnavailableError(
             f"backend 'cudnn' cannot run: PyTorch does not use cuDNN {torch.backends.cudnn.version()} "
             f"for a {weight.dtype} input of shape {g.input_shape} with kernel {g.kernel}"
         )

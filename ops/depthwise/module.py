@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...errors import InputError
 from .. import layout
 from ..modes import is_transformed
 from .functional import depthwise_conv2d, depthwise_conv3d
@@ -14,11 +15,11 @@ from .functional import depthwise_conv2d, depthwise_conv3d
 
 def checked_groups(groups: int | None, in_channels: int, out_channels: int) -> int:
     if groups is not None and groups != in_channels:
-        raise ValueError(f"groups must equal in_channels ({in_channels}) in a depthwise convolution, got {groups}")
+        raise InputError(f"groups must equal in_channels ({in_channels}) in a depthwise convolution, got {groups}")
     if in_channels < 1:
-        raise ValueError(f"in_channels must be at least 1, got {in_channels}")
+        raise InputError(f"in_channels must be at least 1, got {in_channels}")
     if out_channels < 1 or out_channels % in_channels:
-        raise ValueError(f"out_channels must be a multiple of in_channels ({in_channels}), got {out_channels}")
+        raise InputError(f"out_channels must be a multiple of in_channels ({in_channels}), got {out_channels}")
     return in_channels
 
 
@@ -33,7 +34,7 @@ def other_channels(input: Tensor, axes: int, groups: int) -> int | None:
 def _convolve(layer: Any, function: Callable, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     axes = len(layer.stride)
     if other_channels(input, axes, layer.groups) is not None:
-        raise ValueError(f"input must have {layer.groups} channels like the layer, got shape {tuple(input.shape)}")
+        raise InputError(f"input must have {layer.groups} channels like the layer, got shape {tuple(input.shape)}")
     if layer.padding_mode == "zeros":
         return function(input, weight, bias, layer.stride, layer.padding, layer.dilation)
     padded = F.pad(input, layer._reversed_padding_repeated_twice, mode=layer.padding_mode)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from ...errors import InputError
 from .. import backends, layout, modes
 from ..checks import check_alike
 from . import arguments
@@ -81,7 +82,7 @@ def _weight_gradient_shapes(input: Tensor, grad_output: Tensor, kernel: Sequence
 
 def _check_grad_output(grad_output: Tensor, geometry: Geometry) -> None:
     if grad_output.shape != geometry.output_shape:
-        raise ValueError(f"grad_output must have shape {geometry.output_shape}, got {tuple(grad_output.shape)}")
+        raise InputError(f"grad_output must have shape {geometry.output_shape}, got {tuple(grad_output.shape)}")
 
 
 def _run_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 
 from ... import moves
 from . import cache, toolchain
-from .errors import KernelError
+from .errors import KernelError, KernelUnavailableError
 from .plan import ELEMENTS, Variant
 from .sources import with_headers
 
@@ -55,7 +55,7 @@ def library_for(source: Path, dtype: torch.dtype) -> ctypes.CDLL:
     """Raises KernelError if there is an `unsupported_reason`."""
     library = library_or_reason(source, dtype)
     if isinstance(library, str):
-        raise KernelError(library)
+        raise KernelUnavailableError(library)
     return library
 
 

@@ -13,7 +13,7 @@ from ... import moves
 from ..layout import memory_format
 from . import nvrtc
 from .arguments import Arguments
-from .errors import KernelError
+from .errors import KernelError, KernelUnavailableError
 from .plan import Gpu, GpuProperties, Launch, Variant
 
 OLDEST_ARCHITECTURE = 80
@@ -23,7 +23,7 @@ _PREPARED_LAUNCHES = 4096
 def gpu_for(device: torch.device) -> Gpu:
     """Raises KernelError if there is an `unsupported_reason`."""
     if device.type != "cuda":
-        raise KernelError(unsupported_reason(device))
+        raise KernelUnavailableError(unsupported_reason(device))
     return _gpu_at(_index(device))
 
 
@@ -143,7 +143,7 @@ def _index(device: torch.device) -> int:
 @functools.cache
 def _gpu_at(index: int) -> CudaGpu:
     if reason := unsupported_reason(torch.device("cuda", index)):
-        raise KernelError(reason)
+        raise KernelUnavailableError(reason)
     from cuda.bindings import driver
 
     torch.cuda.init()

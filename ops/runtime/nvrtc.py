@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import cache
-from .errors import KernelError
+from .errors import KernelError, KernelUnavailableError
 from .plan import Variant
 from .sources import with_headers
 
@@ -39,19 +39,21 @@ def _bindings() -> Any:
     try:
         from cuda.bindings import nvrtc
     except ImportError as error:
-        raise KernelError(f"the cuda-bindings package cannot be imported ({error})") from error
+        raise KernelUnavailableError(f"the cuda-bindings package cannot be imported ({error})") from error
     try:
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
-        raise KernelError(f"NVRTC, which comes with PyTorch's CUDA wheels, cannot be loaded ({reason})") from error
+        raise KernelUnavailableError(
+            f"NVRTC, which comes with PyTorch's CUDA wheels, cannot be loaded ({reason})"
+        ) from error
     return nvrtc
 
 
 def _target(architecture: int) -> str:
     known = [each for each in _checked(_bindings().nvrtcGetSupportedArchs()) if each <= architecture]
     if not known:
-        raise KernelError("NVRTC {}.{} cannot compile for sm_{}".format(*version(), architecture))
+        raise KernelUnavailableError("NVRTC {}.{} cannot compile for sm_{}".format(*version(), architecture))
     # A cubin runs on later GPUs of its own generation only. For the rest, the driver compiles PTX.
     nearest = max(known)
     return f"sm_{nearest}" if nearest // 10 == architecture // 10 else f"compute_{nearest}"

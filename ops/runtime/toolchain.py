@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import KernelError
+from .errors import KernelError, KernelUnavailableError
 
 _PROBE_SECONDS = 60
 # Compilers disagree on how to ask for this CPU's instruction set, and some cannot be asked.
@@ -24,19 +24,19 @@ class Compiler(NamedTuple):
 def find_compiler() -> Compiler:
     """`CXX` if it is set, else the first usual name on PATH that works."""
     if sys.platform == "win32":
-        raise KernelError("the CPU kernels are not built on Windows")
+        raise KernelUnavailableError("the CPU kernels are not built on Windows")
     if chosen := os.environ.get("CXX", "").strip():
         try:
             return _probe([chosen] if shutil.which(chosen) else shlex.split(chosen))
         except (KernelError, ValueError) as error:
-            raise KernelError(f"CXX={chosen} is not a working C++ compiler: {error}") from error
+            raise KernelUnavailableError(f"CXX={chosen} is not a working C++ compiler: {error}") from error
     reason = "none of c++, g++ and clang++ is on PATH"
     for path in filter(None, map(shutil.which, ("c++", "g++", "clang++"))):
         try:
             return _probe([path])
         except KernelError as error:
             reason = f"{path}: {error}"
-    raise KernelError(f"no C++ compiler ({reason}); install one or set CXX")
+    raise KernelUnavailableError(f"no C++ compiler ({reason}); install one or set CXX")
 
 
 def find_ninja() -> str:
@@ -47,7 +47,7 @@ def find_ninja() -> str:
         folder = ""
     path = shutil.which("ninja", path=folder) or shutil.which("ninja")
     if path is None:
-        raise KernelError("ninja is not installed; run `pip install ninja`")
+        raise KernelUnavailableError("ninja is not installed; run `pip install ninja`")
     return os.path.abspath(path)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...errors import InputError
 from .. import checks
 
 # Each pass takes three of these, in this order, and returns the fourth or its gradient.
@@ -41,9 +42,9 @@ def result_shape(operands: Mapping[str, Tensor]) -> tuple[int, ...]:
     columns = given["horizontal"][1] if "horizontal" in given else given["input"][3] - width + 1
     for role, taps in (("vertical", rows), ("horizontal", columns)):
         if taps < 1:
-            raise ValueError(f"{role} must have at least one tap, got {taps}")
+            raise InputError(f"{role} must have at least one tap, got {taps}")
     if height < 1 or width < 1:
-        raise ValueError(f"vertical and horizontal must cover at least one pixel, got {height}x{width}")
+        raise InputError(f"vertical and horizontal must cover at least one pixel, got {height}x{width}")
 
     wanted = {
         "horizontal": (batch, columns, height, width),
@@ -53,7 +54,7 @@ def result_shape(operands: Mapping[str, Tensor]) -> tuple[int, ...]:
     }
     for role, shape in wanted.items():
         if role in given and given[role] != shape:
-            raise ValueError(_misfit(role, given[role], shape, rows, columns))
+            raise InputError(_misfit(role, given[role], shape, rows, columns))
     return next(shape for role, shape in wanted.items() if role not in given)
 
 

@@ -8,6 +8,7 @@ import safetensors.torch
 import timm
 import torch
 from widekernel import models, ops
+from widekernel.errors import UserError
 from widekernel.models.image.replknet import LargeKernel
 
 
@@ -164,3 +165,9 @@ def test_a_timm_model_loads_onto_our_layers(images, path):
     model = models.create_model("test_convnext", checkpoint=path).eval()
     assert any(isinstance(layer, ops.DepthwiseConv2d) for layer in model.modules())
     torch.testing.assert_close(model(images), original(images))
+
+
+def test_tensors_without_data_are_a_user_error(path):
+    torch.save(models.create_model("replknet_nano").to("meta").state_dict(), path)
+    with pytest.raises(UserError, match="cannot load the tensors"):
+        load(path)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import assert_close_to_exact
+from widekernel.errors import UserError
 from widekernel.ops.depthwise import cpu, dispatch
 from widekernel.ops.depthwise.geometry import Geometry
 from widekernel.ops.runtime import cpp, threads
@@ -238,7 +239,7 @@ def test_threads_are_right_and_repeat_bit_for_bit(shape, openmp, set_threads, mo
 def test_other_devices_have_only_the_definition():
     call = (make_geometry((1, 8, 8, 8), 3), torch.float16, torch.device("mps"))
     assert dispatch.decide("auto", *call).backend == "torch"
-    with pytest.raises(KernelError, match="no kernels for mps"):
+    with pytest.raises(UserError, match="no kernels for mps"):
         dispatch.decide("custom", *call)
 
 

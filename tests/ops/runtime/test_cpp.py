@@ -12,7 +12,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from widekernel.ops.runtime import cpp, status, threads, toolchain
-from widekernel.ops.runtime.errors import KernelError
+from widekernel.ops.runtime.errors import KernelError, KernelUnavailableError
 from widekernel.ops.runtime.plan import Variant
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -88,7 +88,7 @@ def test_a_compile_error_carries_the_log(variant, cache_folder):
 def test_no_compiler(variant, tmp_path, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(KernelError, match=r"no C\+\+ compiler"):
+    with pytest.raises(KernelUnavailableError, match=r"no C\+\+ compiler"):
         cpp.load_library(variant)
     assert status.report()["C++ compiler"].startswith("unavailable: no C++ compiler")
 
@@ -96,7 +96,7 @@ def test_no_compiler(variant, tmp_path, monkeypatch):
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "c++ --no-such-flag", "'c++", os.devnull])
 def test_a_broken_cxx_is_named(compiler, variant, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
-    with pytest.raises(KernelError, match="CXX=") as error:
+    with pytest.raises(KernelUnavailableError, match="CXX=") as error:
         cpp.load_library(variant)
     assert compiler in str(error.value)
 
@@ -120,7 +120,7 @@ def test_ninja_need_not_be_on_path(variant, tmp_path, monkeypatch):
 def test_missing_ninja_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "ninja", None)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(KernelError, match="ninja is not installed"):
+    with pytest.raises(KernelUnavailableError, match="ninja is not installed"):
         toolchain.find_ninja()
 
 

@@ -10,6 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from widekernel.errors import UserError
 from widekernel.ops.runtime import gpu, nvrtc
 from widekernel.ops.runtime.errors import KernelError
 from widekernel.ops.runtime.plan import GpuProperties, Launch, Variant
@@ -136,8 +137,9 @@ def test_threads_do_not_share_arguments(cuda_gpu, driver):
 def test_a_driver_error_names_the_kernel_and_the_next_launch_works(call, cuda_gpu, driver):
     status = Status.CUDA_ERROR_INVALID_VALUE
     setattr(driver, call, Mock(return_value=(status, None) if "Module" in call else (status,)))
-    with pytest.raises(KernelError, match=r"scale.*cuda:3.*CUDA_ERROR_INVALID_VALUE"):
+    with pytest.raises(KernelError, match=r"scale.*cuda:3.*CUDA_ERROR_INVALID_VALUE") as caught:
         cuda_gpu.launch(LAUNCH, None, None)
+    assert not isinstance(caught.value, UserError)
     assert driver.contexts == [0]
     delattr(driver, call)
     cuda_gpu.launch(LAUNCH, None, None)
@@ -153,7 +155,7 @@ def test_an_impossible_launch_is_refused(change, cause, cuda_gpu, driver):
 
 def test_unsupported_reasons_name_their_cause(monkeypatch):
     assert "not a CUDA device" in gpu.unsupported_reason(torch.device("cpu"))
-    with pytest.raises(KernelError, match="not a CUDA device"):
+    with pytest.raises(UserError, match="not a CUDA device"):
         gpu.gpu_for(torch.device("meta"))
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
