@@ -37,22 +37,22 @@ def main(argv: list[str]) -> int:
 
     from ..media.plots.receptive_fields import draw_fields
     from ..ops import record_backends, use_backend
-    from ..training.erf import measure_field, sample_pictures
+    from ..training.erf import measure_field, sample_images
 
-    pictures = sample_pictures(options.images, options.samples, options.size)
+    images = sample_images(options.images, options.samples, options.size)
     classifiers = list(_open_all(options))
     panels = []
     with use_backend(options.backend), record_backends() as backends:
         for title, classifier in classifiers:
-            classifier.model.requires_grad_(False)  # spares the weights' gradients
-            panels.append(measure_field(classifier, pictures, title, options.device))
+            classifier.model.requires_grad_(False)  # only the input's gradient is needed
+            panels.append(measure_field(classifier, images, title, options.device))
             classifier.model.cpu()
             print(f"{printable(title)}: {', '.join(panels[-1].describe_squares())}", flush=True)
     with published(output, overwrite=options.overwrite) as partial:
         draw_fields(panels).save(partial, "PNG")
-    kind = "pictures" if options.images else "generated pictures"
+    kind = "images" if options.images else "generated images"
     print(
-        f"Wrote {output}, from {len(pictures)} {kind} of {options.size}x{options.size}; "
+        f"Wrote {output}, from {len(images)} {kind} of {options.size}x{options.size}; "
         f"backends: {', '.join(sorted(backends)) or 'none'}"
     )
     return 0
@@ -82,8 +82,8 @@ def _parser() -> Parser:
     add("checkpoints", nargs="+", metavar="CHECKPOINT", help="weight files, or models' names to download their weights")
     add("--model", action="append", default=[], metavar="NAME", help="once for each timm or official file, in order")
     add("--untrained", action="store_true", help="give the models that are named random weights")
-    add("--images", nargs="+", default=[], metavar="PATH", help="pictures or folders; default: generated noise")
-    add("--samples", type=positive_count, default=16, metavar="N", help="pictures to average over; default: 16")
+    add("--images", nargs="+", default=[], metavar="PATH", help="images or folders; default: generated noise")
+    add("--samples", type=positive_count, default=16, metavar="N", help="images to average over; default: 16")
     add("--size", type=image_side, default=512, metavar="PIXELS", help="their height and width; default: 512")
     add("-o", "--output", type=Path, default=Path("erf.png"), metavar="FILE", help="default: erf.png")
     add("--overwrite", action="store_true", help="replace an output file that exists")

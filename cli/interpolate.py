@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from .. import media
 from ..media import limits
-from ..media.image.images import is_picture
+from ..media.image.images import is_image
 from ..media.interpolation import request
 from ..media.video.formats import CODECS, CONTAINERS
 from .arguments import Parser, positive_count
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
     if isinstance(options, int):
         return options
     with _stopping_cleanly():
-        report = _one_image(options) if is_picture(options.output) else _video(options)
+        report = _one_image(options) if is_image(options.output) else _video(options)
     if not options.quiet:
         print(report)
     return 0
@@ -72,7 +72,7 @@ def _video(options: argparse.Namespace) -> str:
     if options.time is not None:
         raise ValueError(f"--time is for one image between two, and the output {options.output} is no image")
     source = options.inputs[0] if len(options.inputs) == 1 else options.inputs
-    if isinstance(source, list) and (others := [name for name in source if not is_picture(name)]):
+    if isinstance(source, list) and (others := [name for name in source if not is_image(name)]):
         raise ValueError(f"several inputs must all be images, and {others[0]} is not; give one video at a time")
     settings = {name: getattr(options, name) for name in (*_VIDEO_OPTIONS, "overwrite")}
     request.check_video_request(source, options.output, **settings)
@@ -133,7 +133,7 @@ def _stopping_cleanly() -> Iterator[None]:
     """Treats `kill` and a closed terminal as Ctrl-C, which removes the unfinished file."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name) and on_main_thread]
-    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup's choice stands
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # keep what nohup has set
     for number in numbers:
         signal.signal(number, signal.default_int_handler)
     try:

@@ -11,7 +11,7 @@ from ..training.errors import USER_ERRORS, wants_traceback
 SUBCOMMANDS = {
     "train": "train a model",
     "eval": "score a checkpoint",
-    "predict": "classify pictures or videos",
+    "predict": "classify images or videos",
     "export": "write a classifier for deployment, as safetensors or ONNX",
     "erf": "draw the effective receptive field of one model or several",
     "interpolate": "raise a video's frame rate, or make the image between two",

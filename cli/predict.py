@@ -1,4 +1,4 @@
-"""`widekernel predict`: the likeliest classes of pictures or videos, as a table, CSV or JSON."""
+"""`widekernel predict`: the likeliest classes of images or videos, as a table, CSV or JSON."""
 
 import argparse
 import json
@@ -55,13 +55,13 @@ def main(argv: list[str]) -> int:
 def _predict(options: argparse.Namespace) -> list["Prediction"]:
     from ..models.video.clips import takes_clips
     from ..ops import record_backends, use_backend
-    from ..training.predict import find_pictures, find_videos, predict
+    from ..training.predict import find_images, find_videos, predict
 
     if missing := [name for name in options.inputs if not Path(name).expanduser().exists()]:  # before any download
         raise FileNotFoundError(f"{missing[0]} does not exist")
     classifier = open_classifier(options)
     of_videos = takes_clips(classifier.description.model_name)
-    files, noun = (find_videos(options.inputs), "video") if of_videos else (find_pictures(options.inputs), "picture")
+    files, noun = (find_videos(options.inputs), "video") if of_videos else (find_images(options.inputs), "image")
     settings = {name: getattr(options, name) for name in ("top", "device", "clips", "crops")}
     results = predict(classifier, files, batch_size=options.batch_size or (8 if of_videos else 32), **settings)
     predictions = []
@@ -123,16 +123,16 @@ _FORMATS = {"table": _table, "csv": _csv, "json": _json}
 
 def _parser() -> Parser:
     parser = Parser(
-        "predict", "Classify pictures or videos, with the preprocessing that belongs to the weights.", EXAMPLES
+        "predict", "Classify images or videos, with the preprocessing that belongs to the weights.", EXAMPLES
     )
     parser.add_classifier_arguments()
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="pictures or videos, or folders to search at any depth")
+    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="images or videos, or folders to search at any depth")
     add("--top", type=positive_count, default=5, metavar="K", help="classes for each file; default: 5")
     add("--format", choices=_FORMATS, help="default: by the suffix of --output, else a table")
     add("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     add("--overwrite", action="store_true", help="replace an output file that exists")
-    add("--batch-size", type=positive_count, metavar="N", help="default: 32 pictures or 8 clips")
+    add("--batch-size", type=positive_count, metavar="N", help="default: 32 images or 8 clips")
     add("--clips", type=positive_count, metavar="N", help="of each video to average; default: as validated, else 10")
     add("--crops", type=positive_count, metavar="N", help="of each clip; default: as validated, else 3")
     parser.add_device_arguments()

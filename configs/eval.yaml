@@ -9,7 +9,7 @@ model:  # for weights that widekernel did not train
   pretrained: false
   arguments: {}
 backend: auto  # auto, custom, cudnn or torch, for every depthwise layer
-output_dir: null  # null: print the figures and write nothing
+output_dir: null  # null: print the metrics and write nothing
 trainer:
   accelerator: auto
   devices: 1

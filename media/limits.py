@@ -1,4 +1,4 @@
-"""Bounds, well above real use, that turn a slip of the keyboard or a broken header into an error."""
+"""Bounds, well above real use, that turn a typo or a broken header into an error."""
 
 from fractions import Fraction
 from pathlib import Path

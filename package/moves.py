@@ -111,6 +111,15 @@ MOVES = {
 
 # By present module, from a released name to the present one. Such a module sets `__getattr__` to `attributes_of`.
 RENAMES: dict[str, dict[str, str]] = {
+    "media.image.images": {
+        "PICTURE_SUFFIXES": "IMAGE_SUFFIXES",
+        "UnreadablePicture": "UnreadableImage",
+        "is_picture": "is_image",
+        "list_pictures": "list_images",
+        "read_picture": "read_image",
+    },
+    "media.interpolation.synthesis": {"Maker": "Synthesiser"},
+    "media.video.probe": {"survey": "probe"},
     "models.checkpoints.records": {"picture_preprocessing": "image_preprocessing"},
     "models.receptive_field": {"cloud_pictures": "cloud_images"},
     "ops.dcnv4.cpu": {"obstacle": "unsupported_reason"},
@@ -124,6 +133,11 @@ RENAMES: dict[str, dict[str, str]] = {
     "ops.runtime.plan": {"Card": "GpuProperties"},
     "ops.sepconv.cpu": {"obstacle": "unsupported_reason"},
     "ops.sepconv.cuda": {"obstacle": "unsupported_reason"},
+    "training.data.catalogue": {"PICTURES": "IMAGES"},
+    "training.data.interpolation.generated_motion": {"Dice": "RandomTensors"},
+    "training.data.splitting": {"HELD_OUT_SHARE": "HELD_OUT_FRACTION"},
+    "training.erf": {"SHARES": "FRACTIONS", "sample_pictures": "sample_images"},
+    "training.predict": {"find_pictures": "find_images"},
 }
 
 

@@ -1,4 +1,4 @@
-"""Small weight files and pictures for the tests of predict, export and erf."""
+"""Small weight files and images for the tests of predict, export and erf."""
 
 import timm
 import torch
@@ -39,7 +39,7 @@ def save_timm_weights(path, name, **arguments):
     return model
 
 
-def save_picture(path, seed, size=(70, 50)):
+def save_image(path, seed, size=(70, 50)):
     path.parent.mkdir(parents=True, exist_ok=True)
     pixels = synthetic_input((1, 3, *size), seed, unit_range=True)[0].permute(1, 2, 0)
     Image.fromarray((pixels * 255).byte().numpy()).save(path)

@@ -20,7 +20,7 @@ def never(first, second, time):
 
 
 def scene(seed, width=64, height=48):
-    """A random picture with detail at several scales, as bytes shaped (height, width, 3)."""
+    """A random image with detail at several scales, as bytes shaped (height, width, 3)."""
     generator = torch.Generator().manual_seed(seed)
     layers = [torch.randn(1, 3, height // cell + 2, width // cell + 2, generator=generator) for cell in (32, 12, 4)]
     total = sum(F.interpolate(layer, (height, width), mode="bicubic") / (i + 1) for i, layer in enumerate(layers))
@@ -53,14 +53,14 @@ def make_video(
             setattr(stream.codec_context, name, value)
         if rotation:
             stream.set_display_rotation(rotation)
-        makers = [extra(container) for extra in extras]
+        tracks = [extra(container) for extra in extras]
         packets = []
         for index, frame in enumerate(frames):
             frame.pts, frame.time_base = times[index] if times else index, clock
             packets += stream.encode(frame)
         packets += stream.encode(None)
         container.start_encoding()
-        packets += [packet for maker in makers for packet in maker]
+        packets += [packet for track in tracks for packet in track]
         container.mux(sorted(packets, key=lambda packet: (packet.dts or 0) * packet.time_base))
     return path
 
@@ -132,7 +132,7 @@ def planes_of(frame):
 
 
 def beep_of(path, track=0):
-    """When the tone starts and when the track ends, in seconds after the first picture."""
+    """When the tone starts and when the track ends, in seconds after the first frame."""
     with av.open(str(path)) as container:
         resampler = av.AudioResampler("fltp")
         frames = [part for frame in container.decode(audio=track) for part in resampler.resample(frame)]

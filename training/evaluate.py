@@ -1,4 +1,4 @@
-"""Scores a checkpoint. Training ends with the same code, so both give the same figures."""
+"""Scores a checkpoint. Training ends with the same code, so both give the same metrics."""
 
 import logging
 import time
@@ -54,7 +54,7 @@ def report(task: Task, metrics: dict[str, Any], folder: RunFolder | None) -> Non
 
 def _evaluate_one_rank(config: EvalConfig) -> dict[str, Any]:
     with run_log(silent=not is_first_rank()) as log_to, use_backend(config.backend), record_backends() as backends:
-        # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
+        # Check the settings before claiming the folder, so that a corrected command can reuse it.
         kind = find_task(config.task)
         setup = kind.set_up_scoring(config, read_checkpoint(config.checkpoint) if config.checkpoint else None)
         task, loaders = kind(setup.model.eval(), setup.description), Loaders(None, setup.validation, config.data)

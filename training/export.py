@@ -1,4 +1,4 @@
-"""Writes a classifier in its inference form. The file gets its name only once it has given the model's outputs."""
+"""Writes a classifier in its inference form. The file is kept only if it reproduces the model's outputs."""
 
 import os
 from dataclasses import dataclass

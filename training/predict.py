@@ -1,4 +1,4 @@
-"""Classifies pictures or videos, read and preprocessed as in evaluation."""
+"""Classifies images or videos, read and preprocessed as in evaluation."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..media.image.images import UnreadablePicture, list_pictures, read_picture
+from .. import moves
+from ..media.image.images import UnreadableImage, list_images, read_image
 from ..models import TrainedClassifier
 from ..models.devices import true_float32, usable_device
 from ..models.video.clips import takes_clips
@@ -32,9 +33,9 @@ class Prediction:
     error: str | None = None
 
 
-def find_pictures(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """The files among `inputs`, and the pictures at any depth of its folders."""
-    return _find(inputs, list_pictures, "pictures")
+def find_images(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The files among `inputs`, and the images at any depth of its folders."""
+    return _find(inputs, list_images, "images")
 
 
 def find_videos(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -63,7 +64,7 @@ def predict(
     clips: int | None = None,
     crops: int | None = None,
 ) -> Iterator[Prediction]:
-    """Yield a prediction for each picture or video of these files and folders, in order. The model moves to `device`.
+    """Yield a prediction for each image or video of these files and folders, in order. The model moves to `device`.
 
     A video model averages `clips` x `crops` views: by default as many as validated it, else the published 10 x 3.
     """
@@ -74,15 +75,15 @@ def predict(
     if takes_clips(description.model_name):
         files, kind = find_videos(inputs), _for_videos(classifier, batch_size, clips, crops)
     elif clips or crops:
-        raise ValueError(f"clips and crops are for video models, and {description.model_name} takes pictures")
+        raise ValueError(f"clips and crops are for video models, and {description.model_name} takes images")
     else:
-        files, kind = find_pictures(inputs), _for_pictures(classifier, batch_size)
+        files, kind = find_images(inputs), _for_images(classifier, batch_size)
     classifier.model.to(usable_device(device))
 
     def read(file: Path) -> Tensor | str:
         try:
             return kind.read(file)
-        except (UnreadablePicture, UnreadableVideo) as error:
+        except (UnreadableImage, UnreadableVideo) as error:
             return str(error)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as readers:
@@ -104,9 +105,9 @@ def _run(classifier: TrainedClassifier, batch: Tensor) -> Tensor:
     return classifier.model(batch.to(next(classifier.model.parameters())))
 
 
-def _for_pictures(classifier: TrainedClassifier, batch_size: int) -> _Kind:
+def _for_images(classifier: TrainedClassifier, batch_size: int) -> _Kind:
     preprocess = Preprocess(classifier.description.preprocessing)
-    return _Kind(lambda file: preprocess(read_picture(file)), partial(_run, classifier), batch_size)
+    return _Kind(lambda file: preprocess(read_image(file)), partial(_run, classifier), batch_size)
 
 
 def _for_videos(classifier: TrainedClassifier, batch_size: int, clips: int | None, crops: int | None) -> _Kind:
@@ -135,6 +136,9 @@ def _rank(
     indices = logits.topk(min(top, len(names))).indices
     probabilities = logits.softmax(1).gather(1, indices)
     return [
-        ([names[index] for index in row], shares)
-        for row, shares in zip(indices.tolist(), probabilities.tolist(), strict=True)
+        ([names[index] for index in row], scores)
+        for row, scores in zip(indices.tolist(), probabilities.tolist(), strict=True)
     ]
+
+
+__getattr__ = moves.attributes_of(__name__)

@@ -65,7 +65,7 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
         determinism(config.trainer.deterministic),
         ExitStack() as held,
     ):
-        # Whatever can refuse the settings comes before the folder, so that the corrected command can reuse it.
+        # Check the settings before claiming the folder, so that a corrected command can reuse it.
         resume_from = checkpoint_to_resume(config)
         task, loaders = _set_up(config, resume_from)
         folder = on_first_rank(build_trainer(config.trainer, logger=False), lambda: _claim_folder(config, held))
@@ -84,9 +84,9 @@ def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loader
     on_cuda = uses_cuda(config.trainer)
     if config.trainer.syncs_batchnorm and not on_cuda:
         raise ValueError("trainer.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for the CPU")
-    obstacle = graph_obstacle(config, on_cuda, config.trainer.precision)
-    if config.trainer.cuda_graph and obstacle:
-        raise ValueError(f"cannot use trainer.cuda_graph=true: {obstacle}")
+    reason = graph_obstacle(config, on_cuda, config.trainer.precision)
+    if config.trainer.cuda_graph and reason:
+        raise ValueError(f"cannot use trainer.cuda_graph=true: {reason}")
     weights = resume_from or config.model.checkpoint
     checkpoint = read_checkpoint(weights) if weights else None
     seed_everything(config.seed, verbose=False)

@@ -4,8 +4,8 @@ root: null  # a folder with the four IDX files; null: download them
 batch_size: 64
 num_workers: 0
 image_size: 56  # null: the model's own
-crop_pct: 1.0  # the share of each side that evaluation keeps; null: the model's own
-min_crop_area: 0.85  # training crops keep between this share of the area and all of it
+crop_pct: 1.0  # the fraction of each side that evaluation keeps; null: the model's own
+min_crop_area: 0.85  # training crops keep between this fraction of the area and all of it
 flip_probability: 0.5
 color_jitter: 0.0
 auto_augment: null  # a policy of timm's, such as rand-m9-mstd0.5-inc1

@@ -4,8 +4,8 @@ root: null
 batch_size: 32
 num_workers: -1  # -1: for a GPU, the cores that its rank can spare; for the CPU, 2
 image_size: null  # null: the model's own
-crop_pct: null  # the share of each side that evaluation keeps; null: the model's own
-min_crop_area: 0.4  # training crops keep between this share of the area and all of it
+crop_pct: null  # the fraction of each side that evaluation keeps; null: the model's own
+min_crop_area: 0.4  # training crops keep between this fraction of the area and all of it
 flip_probability: 0.5
 color_jitter: 0.0  # the largest change of brightness, contrast and saturation; timm skips it with auto_augment
 auto_augment: null  # a policy of timm's, such as rand-m9-mstd0.5-inc1

@@ -6,5 +6,5 @@ num_workers: 0
 image_size: 64  # the side of a training sample
 samples_per_epoch: 1600  # null: each triplet of the footage once
 extra_generated: 0  # generated samples that join each batch
-pictures: null  # a folder of pictures to cut the layers from; null: drawn textures
+pictures: null  # a folder of images to cut the layers from; null: drawn textures
 frame_gaps: [1]  # data=videos trains on frames this far to either side of the middle one

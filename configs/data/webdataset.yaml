@@ -1,4 +1,4 @@
-# WebDataset shards: uncompressed .tar files with a .cls or .json file beside each picture.
+# WebDataset shards: uncompressed .tar files with a .cls or .json file beside each image.
 defaults:
   - folder
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# A pretrained model on a folder of pictures: python train.py experiment=finetune data.root=DIR
+# A pretrained model on a folder of images: python train.py experiment=finetune data.root=DIR
 defaults:
   - override /model: timm
   - override /data: folder

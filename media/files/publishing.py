@@ -1,4 +1,4 @@
-"""Gives a file its name only once it is whole."""
+"""Atomic writes: an output is written under a hidden name, and renamed once it is complete."""
 
 import os
 import secrets
@@ -76,7 +76,7 @@ def published_folder(path: Path) -> Iterator[Path]:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """For a file that a run keeps replacing. A full disk or a kill leaves the old one intact.
 
-    Unlike with `published`, the content is synced first, and the next write reuses what a killed one left.
+    Unlike with `published`, the content is synced first, and the next write reuses the hidden file of a killed one.
     """
     partial = path.with_name(f".{path.name}.partial")
     try:

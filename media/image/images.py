@@ -1,4 +1,4 @@
-"""Finds pictures, and reads them as a viewer shows them."""
+"""Finds images, and reads them as a viewer shows them."""
 
 import io
 import struct
@@ -10,32 +10,33 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from ... import moves
 from ..files.listing import walk
 
 # HEIC is listed so that it is reported where Pillow has no plugin for it.
-PICTURE_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif"),
     *(".bmp", ".gif", ".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
-# Pillow goes by content, and would hand a PostScript file of any name to Ghostscript.
+# Pillow detects the format by content, and would hand a PostScript file of any name to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM")
 _DAMAGE = (OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, struct.error)
 
 
-class UnreadablePicture(ValueError):
+class UnreadableImage(ValueError):
     """The message names the file and the cause."""
 
 
-def is_picture(name: str) -> bool:
-    return name.lower().endswith(PICTURE_SUFFIXES)
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def list_pictures(folder: str | PathLike[str]) -> list[Path]:
-    """Every picture at any depth, in numeric order. Hidden files and other kinds of file are not data."""
-    return [Path(parent, name) for parent, names in walk(folder) for name in names if is_picture(name)]
+def list_images(folder: str | PathLike[str]) -> list[Path]:
+    """Every image at any depth, in numeric order. Hidden files and other kinds of file are not data."""
+    return [Path(parent, name) for parent, names in walk(folder) for name in names if is_image(name)]
 
 
-def read_picture(
+def read_image(
     source: str | PathLike[str] | IO[bytes], name: str | None = None, sufficient_side: int | None = None
 ) -> Image.Image:
     """Decode to upright 8-bit RGB, with white behind what is transparent. `name` stands for an open file in errors.
@@ -52,10 +53,10 @@ def read_picture(
                 ImageOps.exif_transpose(image, in_place=True)
             return _to_rgb(image)
     except UnidentifiedImageError as error:
-        raise UnreadablePicture(f"{name or source} is empty, or not a picture that Pillow can read") from error
+        raise UnreadableImage(f"{name or source} is empty, or not an image that Pillow can read") from error
     except (*_DAMAGE, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise UnreadablePicture(f"{name or source} cannot be read as a picture: {cause}") from error
+        raise UnreadableImage(f"{name or source} cannot be read as an image: {cause}") from error
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -73,3 +74,6 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+__getattr__ = moves.attributes_of(__name__)

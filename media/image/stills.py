@@ -15,7 +15,7 @@ from ..files.listing import list_entries
 from ..limits import check_size
 from ..video.clip import Colour
 from ..video.planes import Planes
-from .images import is_picture, read_picture
+from .images import is_image, read_image
 
 # Pillow's format and settings, by suffix.
 _JPEG = ("JPEG", {"quality": 95, "subsampling": 0})
@@ -35,7 +35,7 @@ _DEEP = {"PNG": ("png", "rgb48be"), "TIFF": ("tiff", "rgb48le"), "PPM": ("ppm", 
 
 @dataclass(frozen=True)
 class Still:
-    """What an image's header says. The size is that of the upright picture."""
+    """What an image's header says. The size is that of the upright image."""
 
     width: int
     height: int
@@ -45,7 +45,7 @@ class Still:
 
 
 def list_stills(folder: Path) -> list[Path]:
-    files = [folder / name for name in list_entries(folder)[1] if is_picture(name)]
+    files = [folder / name for name in list_entries(folder)[1] if is_image(name)]
     if not files:
         raise ValueError(f"{folder} holds no frames (PNG, JPEG, TIFF or other images)")
     return files
@@ -83,7 +83,7 @@ def read_still(path: Path) -> Planes:
         if _is_deep(image):  # Pillow would keep only 8 bits
             with path.open("rb") as file, av.open(file, "r") as container:
                 return Planes.of(next(container.decode(video=0)))
-    return Planes((np.array(read_picture(path)),), Colour())
+    return Planes((np.array(read_image(path)),), Colour())
 
 
 def deepest(path: Path) -> int:

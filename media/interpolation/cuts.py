@@ -1,4 +1,4 @@
-"""Tells a hard cut from motion: a cut is a difference that moving the picture does not explain."""
+"""Tells a hard cut from motion: a cut is a difference that motion does not explain."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,10 +13,10 @@ _BLOCK = 8
 _REACH = 3
 _PADDED = 96  # holds a thumbnail and a pan without wrapping round
 _VISIBLE = 0.025  # below this mean difference a morph does no harm
-_UNEXPLAINED = 0.42  # as a share of the contrast
-_LEFT = 0.3  # where motion leaves less of the difference, the rest is fine texture that the thumbnails alias
+_UNEXPLAINED = 0.42  # as a fraction of the contrast
+_ALIASING = 0.3  # a residual below this fraction of the difference is aliasing of fine texture, not a cut
 NEIGHBOURS = 3
-# Each is enough for a cut: the residual's share of the contrast, its floor, and its lead over every neighbour's.
+# Any one rule makes a cut. Each sets minimums for residual / contrast, the residual, and residual / a neighbour's.
 _RULES = ((0.6, _VISIBLE, 0), (_UNEXPLAINED, _VISIBLE, 2), (0.15, 0.004, 5))
 
 
@@ -34,20 +34,20 @@ class Change:
         self.difference = float((first - second).abs().mean())
 
     @cached_property
-    def _shared(self) -> tuple[Tensor, Tensor]:
+    def _aligned(self) -> tuple[Tensor, Tensor]:
         return _overlap(*self._pair)
 
     @cached_property
     def residual(self) -> float:
         """The mean difference that motion does not explain."""
-        first, second = self._shared
+        first, second = self._aligned
         return min(self.difference, max(_residual(first, second), _residual(second, first)))
 
-    def exceeds(self, share: float, floor: float) -> bool:
-        """Whether the residual is over `floor`, and over this share of the pictures' contrast."""
-        if self.difference <= max(floor, share * _contrast(*self._pair)):
+    def exceeds(self, fraction: float, floor: float) -> bool:
+        """Whether the residual is over `floor`, and over this fraction of the frames' contrast."""
+        if self.difference <= max(floor, fraction * _contrast(*self._pair)):
             return False
-        return self.residual > max(floor, share * _contrast(*self._shared), _LEFT * self.difference)
+        return self.residual > max(floor, fraction * _contrast(*self._aligned), _ALIASING * self.difference)
 
 
 def is_cut(first: Tensor, second: Tensor) -> bool:
@@ -58,13 +58,14 @@ def is_cut(first: Tensor, second: Tensor) -> bool:
 def is_cut_among(change: Change, neighbours: Sequence[Change]) -> bool:
     """As `is_cut`, knowing the changes of up to `NEIGHBOURS` pairs on each side.
 
-    Wild motion goes on for some frames, and a cut stands alone. That shows a jump within one setting, or in the dark.
+    Fast motion lasts several frames while a cut is one outlier, which reveals cuts within a scene and in the dark.
     """
     if not neighbours:
         return change.exceeds(_UNEXPLAINED, _VISIBLE)
     return any(
-        change.exceeds(share, floor) and all(other.residual * lead <= change.residual for other in neighbours if lead)
-        for share, floor, lead in _RULES
+        change.exceeds(fraction, floor)
+        and all(other.residual * lead <= change.residual for other in neighbours if lead)
+        for fraction, floor, lead in _RULES
     )
 
 

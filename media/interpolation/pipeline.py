@@ -1,4 +1,4 @@
-"""File in, file out: retimes a video, or fills in between two images, with the frames that a callable makes."""
+"""File in, file out: retimes a video, or fills in between two images, with a callable that synthesises frames."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -25,11 +25,11 @@ from ..video.video_writer import VideoWriter
 from .cuts import NEIGHBOURS, Change, is_cut_among, thumbnail
 from .request import Name, Source, check_image_request, check_video_request, is_frames, writes_folder
 from .retiming import Number, Retiming, Slot
-from .synthesis import Between, Maker
+from .synthesis import Between, Synthesiser
 
 DEFAULT_SOURCE_FPS = 25
 _PREVIEW_SIDE = 192  # the least rows and columns that the search for cuts reads
-_PAUSE_SECONDS, _PAUSE_FRAMES = 1, 10  # a frame that outlasts both was held, as screen recorders do, and did not move
+_PAUSE_SECONDS, _PAUSE_FRAMES = 1, 10  # a frame longer than both is a pause, as in screen recordings
 _BACKLOG = 4  # frames that wait on each side of the callable
 
 
@@ -88,7 +88,7 @@ def interpolate_video(
             notices.add(f"the frames are taken to be {DEFAULT_SOURCE_FPS} a second; --source-fps gives their rate")
         if reader.profile and (not to_folder or reader.picture.colour.depth > 8):
             notices.add(f"the colour profile of {reader.files[0]} is left out")
-        if not isinstance(source, str | PathLike) and len(source) == 2:  # who names two images wants what lies between
+        if not isinstance(source, str | PathLike) and len(source) == 2:  # two named images are always interpolated
             detect_cuts = False
     retiming = Retiming(reader.timing, factor=factor, fps=fps, slow=slow)
     writer: VideoWriter | FolderWriter
@@ -106,7 +106,7 @@ def interpolate_video(
             overwrite=overwrite,
             notices=notices,
         )
-    maker = Maker(between, writer.colour)
+    synthesiser = Synthesiser(between, writer.colour)
     report = progress or (lambda done, total: None)
     total = retiming.output.frames
     read = written = made = cuts = 0
@@ -122,7 +122,9 @@ def interpolate_video(
         for pair in _ahead(pairs, decoder):
             slots = list(retiming.slots(read, pair.first.time, pair.first.duration))
             new = [slot for slot in slots if slot.position and pair.kind == "motion"]
-            for slot, planes in zip(slots, _fill(maker, pair, len(slots) - len(new), new, reader.path), strict=True):
+            for slot, planes in zip(
+                slots, _fill(synthesiser, pair, len(slots) - len(new), new, reader.path), strict=True
+            ):
                 writes.append(encoder.submit(writer.write_stored, StoredFrame(planes, slot.time, slot.duration)))
                 if len(writes) > _BACKLOG:
                     writes.popleft().result()
@@ -152,7 +154,7 @@ def interpolate_images(
         notices.add(f"the colour profile of {first} is left out")
     before, after = (frame.planes for frame in reader.stored())
     with published(target, overwrite=overwrite) as partial:
-        [planes] = Maker(between, colour).between(before, after, [time], f"of {first} and {second}")
+        [planes] = Synthesiser(between, colour).between(before, after, [time], f"of {first} and {second}")
         try:
             write_still(partial, target.suffix, planes.arrays[0], reader.profile)
         except OSError as error:
@@ -163,18 +165,18 @@ def interpolate_images(
 def _folder_writer(path: Path, reader: VideoReader | FolderReader, timing: Timing, notices: Notices) -> FolderWriter:
     if isinstance(reader, FolderReader):
         return FolderWriter(path, reader.picture, timing, reader.profile)
-    notices.add(f"{path} holds only the pictures: no times, sound, subtitles, pixel aspect or colour tags")
+    notices.add(f"{path} holds only the frames: no times, sound, subtitles, pixel aspect or colour tags")
     return FolderWriter(path, reader.picture, timing)
 
 
-def _fill(maker: Maker, pair: _Pair, copies: int, new: list[Slot], source: Path) -> Iterator[Planes]:
+def _fill(synthesiser: Synthesiser, pair: _Pair, copies: int, new: list[Slot], source: Path) -> Iterator[Planes]:
     """The output's frames while the pair's first is shown: copies of it, and then the new ones."""
     if copies:
-        yield from [maker.copy(pair.first.planes)] * copies
+        yield from [synthesiser.copy(pair.first.planes)] * copies
     if new:
         times = [float(slot.position) for slot in new]
         place = f"at {float(pair.first.time):.3f} s of {source}"
-        yield from maker.between(pair.first.planes, pair.second.planes, times, place)
+        yield from synthesiser.between(pair.first.planes, pair.second.planes, times, place)
 
 
 def _pairs(reader: VideoReader | FolderReader, detect_cuts: bool) -> Generator[_Pair, None, None]:

@@ -1,4 +1,4 @@
-"""Refuses what names, numbers and headers show to be wrong. Needs no PyTorch, so the answer comes at once."""
+"""Checks a request's paths, numbers and file headers. Needs no PyTorch, so a refusal is immediate."""
 
 import os
 from collections.abc import Sequence

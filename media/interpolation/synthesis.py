@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import moves
 from ..video.clip import Colour
 from ..video.colour import planes_to_rgb, rgb_to_planes
 from ..video.planes import Planes
@@ -13,7 +14,7 @@ from ..video.planes import Planes
 Between = Callable[[Tensor, Tensor, float], Tensor]
 
 
-class Maker:
+class Synthesiser:
     """Converts colours on the callable's `device`, if it names one, and uses its `frames`, if it has that method."""
 
     def __init__(self, between: Between, colour: Colour) -> None:
@@ -50,3 +51,6 @@ class Maker:
                 return pixels
         self._recent = [*self._recent[-1:], (planes, planes_to_rgb(planes, self._device))]
         return self._recent[-1][1]
+
+
+__getattr__ = moves.attributes_of(__name__)

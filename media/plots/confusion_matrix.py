@@ -1,4 +1,4 @@
-"""Draws a confusion matrix: true classes down, predicted ones across, shaded by their share of the row."""
+"""Draws a confusion matrix: true classes down, predicted ones across, shaded by their fraction of the row."""
 
 import math
 from collections import Counter
@@ -21,26 +21,26 @@ def draw_confusion(names: Sequence[str], counts: Counter[tuple[int, int]]) -> Im
     shown = sorted({index for pair in counts for index in pair})
     place = {index: position for position, index in enumerate(shown)}
     cell = 48 if len(shown) <= 30 else max(1, min(18, _MAX_SIDE // len(shown)))
-    shared = math.ceil(len(shown) / _MAX_SIDE)
-    matrix = np.zeros((math.ceil(len(shown) / shared),) * 2, np.int64)
+    per_cell = math.ceil(len(shown) / _MAX_SIDE)
+    matrix = np.zeros((math.ceil(len(shown) / per_cell),) * 2, np.int64)
     for (label, prediction), count in counts.items():
-        matrix[place[label] // shared, place[prediction] // shared] += count
+        matrix[place[label] // per_cell, place[prediction] // per_cell] += count
     shade = np.sqrt(matrix / matrix.sum(axis=1, keepdims=True).clip(min=1))  # the root keeps rare mistakes visible
     side = cell * len(matrix)
     grid = ImageOps.colorize(Image.fromarray((255 * shade).astype(np.uint8)), "white", "#08306b", mid="#6baed6")
 
     # Where the cells are too small for a line of text each, every few classes get a name.
-    stride = math.ceil((_TEXT + 3) / cell) * shared
+    stride = math.ceil((_TEXT + 3) / cell) * per_cell
     ticks = [
-        (position // shared * cell + cell / 2, _caption(names[shown[position]], shown[position]))
+        (position // per_cell * cell + cell / 2, _caption(names[shown[position]], shown[position]))
         for position in range(0, len(shown), stride)
     ]
     border = _MARGIN + 8 + math.ceil(max(label_font(_TEXT).getlength(caption) for _, caption in ticks))
-    picture = Image.new("RGB", (border + side + _MARGIN,) * 2, "white")
-    picture.paste(grid.resize((side, side), Image.Resampling.NEAREST), (border, _MARGIN))
-    picture.paste(_axis("true class", ticks, border, side), (0, _MARGIN))
-    picture.paste(_axis("predicted class", ticks, border, side, across=True), (border, _MARGIN + side))
-    pen = ImageDraw.Draw(picture)
+    plot = Image.new("RGB", (border + side + _MARGIN,) * 2, "white")
+    plot.paste(grid.resize((side, side), Image.Resampling.NEAREST), (border, _MARGIN))
+    plot.paste(_axis("true class", ticks, border, side), (0, _MARGIN))
+    plot.paste(_axis("predicted class", ticks, border, side, across=True), (border, _MARGIN + side))
+    pen = ImageDraw.Draw(plot)
     pen.rectangle((border - 1, _MARGIN - 1, border + side, _MARGIN + side), outline="grey")
     if cell == 48:
         for row, column in np.argwhere(matrix).tolist():
@@ -52,7 +52,7 @@ def draw_confusion(names: Sequence[str], counts: Counter[tuple[int, int]]) -> Im
                 label_font(_TEXT),
                 "mm",
             )
-    return picture
+    return plot
 
 
 def _axis(title: str, ticks: list[tuple[float, str]], depth: int, length: int, across: bool = False) -> Image.Image:

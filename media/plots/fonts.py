@@ -1,4 +1,4 @@
-"""The font for the labels of pictures that we draw."""
+"""The font for the labels of plots."""
 
 from functools import cache
 

@@ -19,11 +19,11 @@ _SIDE, _GAP, _ABOVE, _BELOW, _LEGEND, _COLUMNS = 448, 24, 56, 12, 84, 4
 class Panel:
     title: str
     field: np.ndarray  # (size, size), not negative
-    squares: dict[float, tuple[int, int, int]]  # top, left and side, by the share of the field inside; two at most
+    squares: dict[float, tuple[int, int, int]]  # top, left and side, by the fraction of the field inside; two at most
 
     def describe_squares(self) -> list[str]:
         size = len(self.field)
-        return [f"{share:.0%} within {min(side, size)} px" for share, (_, _, side) in self.squares.items()]
+        return [f"{fraction:.0%} within {min(side, size)} px" for fraction, (_, _, side) in self.squares.items()]
 
 
 def draw_fields(panels: Sequence[Panel]) -> Image.Image:
@@ -46,17 +46,17 @@ def _colour(levels: np.ndarray) -> Image.Image:
 
 def _draw_panel(sheet: Image.Image, panel: Panel, x: int, y: int) -> None:
     shown = np.asarray(Image.fromarray(panel.field.astype(np.float32)).resize((_SIDE,) * 2, Image.Resampling.BOX))
-    picture = _colour(1 + np.log10(np.maximum(shown / shown.max(), 10.0**-DECADES)) / DECADES)
+    plot = _colour(1 + np.log10(np.maximum(shown / shown.max(), 10.0**-DECADES)) / DECADES)
     scale = _SIDE / len(panel.field)
     for (top, left, side), colour in zip(panel.squares.values(), _OUTLINES, strict=False):
         corners = [min(max(edge * scale, 0), _SIDE - 1) for edge in (left, top, left + side, top + side)]
-        ImageDraw.Draw(picture).rectangle(corners, outline=colour)
-    sheet.paste(picture, (x, y + _ABOVE))
+        ImageDraw.Draw(plot).rectangle(corners, outline=colour)
+    sheet.paste(plot, (x, y + _ABOVE))
 
     draw, title_font, font = ImageDraw.Draw(sheet), label_font(19), label_font(14)
     title = panel.title
     while draw.textlength(title, title_font) > _SIDE:
-        title = f"...{title[4:]}"  # the end of a path tells the most
+        title = f"...{title[4:]}"  # cut the start, since paths differ at the end
     draw.text((x, y + 4), title, _INK, title_font)
     for text, colour in zip(panel.describe_squares(), _OUTLINES, strict=False):
         draw.rectangle((x, y + 32, x + 15, y + 47), fill=_COLOURS[1])

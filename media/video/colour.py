@@ -15,7 +15,7 @@ from torch import Tensor
 from .clip import BT601, BT709, FULL_RANGE, Colour
 from .planes import CHROMA_STEPS, Planes
 
-# The shares of red and blue in luma, by matrix tag.
+# The weights of red and blue in luma, by matrix tag.
 _LUMA = {
     1: (0.2126, 0.0722),
     4: (0.30, 0.11),
@@ -38,7 +38,7 @@ def planes_to_rgb(planes: Planes, device: torch.device | str = "cpu", step: int 
     A `step` skips rows and columns, for a preview.
     """
     colour = planes.colour
-    # Whole numbers cross to the device: they are an eighth of the bytes.
+    # Copy the integer planes to the device: they are an eighth of float RGB's bytes.
     arrays = [torch.from_numpy(np.ascontiguousarray(array[::step, ::step])).to(device) for array in planes.arrays]
     if colour.chroma == "rgb":
         return arrays[0].float().permute(2, 0, 1).contiguous().div_(65535 if colour.depth > 8 else 255)
@@ -59,7 +59,7 @@ def rgb_to_planes(pixels: Tensor, colour: Colour) -> Planes:
     pixels = pixels.detach().float()
     if colour.chroma == "rgb":
         depth = 16 if colour.depth > 8 else 8
-        return Planes((_whole(pixels.permute(1, 2, 0) * (2**depth - 1), depth),), colour)
+        return Planes((_quantise(pixels.permute(1, 2, 0) * (2**depth - 1), depth),), colour)
     _, height, width = pixels.shape
     black, luma_span, grey, chroma_span = _levels(colour)
     coarse = _subsample(pixels, *CHROMA_STEPS[colour.chroma])
@@ -68,11 +68,11 @@ def rgb_to_planes(pixels: Tensor, colour: Colour) -> Planes:
     for weights, (rgb, zero, span) in zip(_rgb_to_yuv(colour, width, height), components, strict=True):
         red, green, blue = (weights * span).tolist()
         values = (rgb[0] * red).add_(rgb[1], alpha=green).add_(rgb[2], alpha=blue).add_(zero)
-        arrays.append(_whole(values, colour.depth))
+        arrays.append(_quantise(values, colour.depth))
     return Planes(tuple(arrays), colour)
 
 
-def _whole(values: Tensor, depth: int) -> NDArray:
+def _quantise(values: Tensor, depth: int) -> NDArray:
     values = values.round_().clamp_(0, 2**depth - 1)
     return values.to(torch.uint16 if depth > 8 else torch.uint8, memory_format=torch.contiguous_format).cpu().numpy()
 

@@ -1,4 +1,4 @@
-"""The containers and codecs that can be written, and the pixel format that keeps most of a picture."""
+"""The containers and codecs that can be written, and the pixel format that keeps most of a frame."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path

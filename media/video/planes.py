@@ -1,4 +1,4 @@
-"""Pixels as a file stores them: whole numbers, a plane for each component. Needs no PyTorch."""
+"""Pixels as a file stores them: integers, a plane for each component. Needs no PyTorch."""
 
 import re
 import struct

@@ -10,9 +10,10 @@ import av
 import numpy as np
 from av.container import InputContainer
 
+from ... import moves
 from .clip import Timing
 
-# Old files have tags that are not UTF-8. PyAV 19 takes them unasked, and dropped the argument. It needs Python 3.12.
+# Old files have tags that are not UTF-8. PyAV 19 accepts them without this argument, but needs Python 3.12.
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
@@ -45,7 +46,7 @@ def is_repeat(packet: av.Packet) -> bool:
     return not packet.size and packet.pts is not None
 
 
-def survey(path: Path) -> Timing:
+def probe(path: Path) -> Timing:
     """Read through the file without decoding it. Raises if it is empty, or shorter than it claims."""
     with open_input(path) as container:
         stream = main_video(container, path)
@@ -123,3 +124,6 @@ def _ends_early(
     if stated := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
         return timing.end + slack < int(stated[1]) * 3600 + int(stated[2]) * 60 + Fraction(stated[3])
     return max(file_end, timing.end) + slack < Fraction(container.duration or 0, av.time_base)
+
+
+__getattr__ = moves.attributes_of(__name__)

@@ -17,7 +17,7 @@ from ..limits import check_size
 from .clip import orientation
 from .colour import to_rgb
 from .planes import display_matrix
-from .probe import main_video, open_input, survey
+from .probe import main_video, open_input, probe
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv", ".3gp"),
@@ -33,7 +33,7 @@ class SeekingReader:
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
-        timing = survey(self.path)
+        timing = probe(self.path)
         stamps, keys = array("q"), array("q")
         with open_input(self.path) as container:
             stream = main_video(container, self.path)
@@ -110,7 +110,7 @@ class SeekingReader:
         with closing(self._packets(keyframe)) as packets:
             for frame in chain.from_iterable(map(_decode_packet, packets)):
                 ranked = position + 1 if frame.pts is None else int(np.searchsorted(self._stamps, frame.pts))
-                if keyframe and ranked < keyframe:  # an open group begins with frames that need the one before
+                if keyframe and ranked < keyframe:  # an open GOP begins with frames that need the previous GOP
                     continue
                 if self._counted and (ranked == 0 or ranked != self._keyframe_before(ranked)):
                     ranked = position + 1
@@ -119,7 +119,7 @@ class SeekingReader:
                     yield position, frame
 
     def _packets(self, keyframe: int) -> Generator[av.Packet, None, None]:
-        # Some containers seek past the mark. Then an earlier keyframe is tried, and last the start of the file.
+        # Some containers seek past the target. Then an earlier keyframe is tried, and last the start of the file.
         for mark in (keyframe, self._keyframe_before(max(keyframe - 1, 0)), 0):
             with open_input(self.path) as container:
                 stream = main_video(container, self.path)
@@ -134,7 +134,7 @@ class SeekingReader:
         self, container: InputContainer, stream: av.VideoStream, mark: int, keyframe: int
     ) -> Iterator[av.Packet] | None:
         if keyframe:
-            # The first packet may say how to decode the rest, as the version of an old x264 does for 4:4:4.
+            # Decode the first packet: FFmpeg reads x264's version from it, which changes how 4:4:4 is decoded.
             _decode_packet(next(container.demux(stream)))
             stream.codec_context.flush_buffers()
         if mark:

@@ -89,7 +89,7 @@ class Tracks:
         target: Any
         if codec in held or (stream.type == "attachment" and container.muxer == "matroska"):
             target = self._output.add_stream_from_template(stream)
-            # From FFmpeg 9 on, this counts all that an edit list hides. `_read` drops that, so a player must not too.
+            # From FFmpeg 9 on, the padding includes what an edit list hides. `_read` has dropped that already.
             if stream.type == "audio" and getattr(decoder, "initial_padding", 0) > _LEAD_IN * decoder.sample_rate:
                 target.codec_context.initial_padding = 0
         elif stream.type == "audio" and decoder:

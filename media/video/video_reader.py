@@ -19,7 +19,7 @@ from ..notices import Notices
 from .clip import Frame, Picture
 from .colour import planes_to_rgb
 from .planes import Planes, StoredFrame, colour_of, display_matrix, mastering_display
-from .probe import ends_inside_a_packet, exact, is_repeat, main_video, open_input, survey
+from .probe import ends_inside_a_packet, exact, is_repeat, main_video, open_input, probe
 
 _REORDER_WINDOW = 8  # frames
 
@@ -36,7 +36,7 @@ class VideoReader:
             aspect = exact(stream.sample_aspect_ratio) or Fraction(1)
             if ends_inside_a_packet(container):
                 self.notices.add(f"{self.path} ends inside a packet, so it may be truncated")
-        self.timing = survey(self.path)
+        self.timing = probe(self.path)
         with closing(self._decode()) as frames:
             first = next(frames, None)
         if first is None:

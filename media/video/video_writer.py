@@ -93,7 +93,7 @@ class VideoWriter:
         self.write_stored(StoredFrame(rgb_to_planes(frame.pixels.clamp(0, 1), self.colour), frame.time, frame.duration))
 
     def write_stored(self, frame: StoredFrame) -> None:
-        """Write planes that have the picture's size and are stored as `colour`."""
+        """Write planes that have the size of `picture` and are stored as `colour`."""
         if self._last is not None and frame.time <= self._last:
             raise ValueError(f"frames for {self.path} must have rising times, but {frame.time} follows {self._last}")
         stored = frame.planes.to_frame(self.colour)
@@ -122,7 +122,7 @@ class VideoWriter:
     def _add_video(self) -> av.VideoStream:
         picture, colour = self._picture, self.colour
         if self._codec == "av1":
-            os.environ.setdefault("SVT_LOG", "1")  # its only switch against a page of settings on stderr
+            os.environ.setdefault("SVT_LOG", "1")  # the only way to stop SVT-AV1 printing its settings to stderr
         rate = self._timing.rate.limit_denominator(1_000_000)
         stream: Any = self._output.add_stream(
             CODECS[self._codec].encoder, rate, self._options, time_base=Fraction(1, self._clock)

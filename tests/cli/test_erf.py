@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from classifier_files import TWO_STAGES, save_picture, save_run_checkpoint, save_timm_weights
+from classifier_files import TWO_STAGES, save_image, save_run_checkpoint, save_timm_weights
 from PIL import Image
 from torch import nn
 from widekernel import models
 from widekernel.cli.main import main
 from widekernel.media.plots.receptive_fields import Panel, draw_fields
 from widekernel.models.receptive_field import effective_receptive_field, holding_square
-from widekernel.training.erf import measure_field, sample_pictures
+from widekernel.training.erf import measure_field, sample_images
 
 
 @pytest.fixture(autouse=True)
@@ -32,23 +32,21 @@ def test_the_field_of_one_layer_is_its_kernel():
         effective_receptive_field(model, torch.rand(2, 1, 15, 15))
 
 
-def test_squares_hold_their_share():
+def test_squares_hold_their_fraction():
     field = torch.zeros(31, 31, dtype=torch.float64)
     field[2:11, 12:21] = 1 / 81
-    assert [holding_square(field, share) for share in (0.3, 0.5, 0.9)] == [(4, 14, 5), (3, 13, 7), (2, 12, 9)]
+    assert [holding_square(field, fraction) for fraction in (0.3, 0.5, 0.9)] == [(4, 14, 5), (3, 13, 7), (2, 12, 9)]
 
 
 def test_larger_kernels_show_a_wider_field(device):
     def side(kernel_size):
         save_run_checkpoint("best.ckpt", widths=[8], depths=[1], kernel_sizes=[kernel_size])
-        return measure_field(models.load_classifier("best.ckpt"), sample_pictures([], 2, 96), "", device).squares[0.9][
-            2
-        ]
+        return measure_field(models.load_classifier("best.ckpt"), sample_images([], 2, 96), "", device).squares[0.9][2]
 
     assert side(5) <= 4 * 5 + 12 < side(21)
 
 
-def test_the_picture_is_bright_where_the_field_is():
+def test_the_plot_is_bright_where_the_field_is():
     fields = np.zeros((2, 64, 64))
     fields[0, 30:34], fields[1, :, 30:34] = 1, 1
     sheet = np.asarray(draw_fields([Panel("é" * 200, field, {}) for field in fields]))[:520]
@@ -59,14 +57,14 @@ def test_the_picture_is_bright_where_the_field_is():
 def test_models_of_every_origin_stand_side_by_side(tmp_path, capsys, caplog):
     save_run_checkpoint("best.ckpt", **TWO_STAGES)
     save_timm_weights("weights.pth", "test_convnext")
-    save_picture(tmp_path / "photos/a.png", 0)
+    save_image(tmp_path / "photos/a.png", 0)
     (tmp_path / "photos/b.png").touch()
     arguments = "best.ckpt weights.pth test_vit --model test_convnext --untrained --images photos --size 160"
     assert main(["erf", *arguments.split()]) == 0
     *lines, last = capsys.readouterr().out.splitlines()
     titles = ["replknet_nano (best.ckpt)", "test_convnext (weights.pth)", "test_vit, untrained"]
     assert [line.partition(":")[0] for line in lines] == titles
-    assert "from 1 pictures of 160x160" in last and "b.png" in caplog.text
+    assert "from 1 images of 160x160" in last and "b.png" in caplog.text
     assert Image.open("erf.png").width // 448 == 3
 
 

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 from accuracy import relative_error
-from classifier_files import PREPROCESSING, TWO_STAGES, save_picture, save_run_checkpoint, save_timm_weights
+from classifier_files import PREPROCESSING, TWO_STAGES, save_image, save_run_checkpoint, save_timm_weights
 from reference.weights import synthetic_input
 from torch import nn
 from widekernel import models
@@ -57,9 +57,9 @@ def test_an_exported_timm_file_needs_no_name_and_exports_again(tmp_path):
     save_timm_weights("weights.pth", "test_efficientnet")
     assert main(["export", "weights.pth", "--model", "test_efficientnet", "-o", "once.safetensors"]) == 0
     assert main(["export", "once.safetensors", "-o", "twice.safetensors"]) == 0
-    picture = save_picture(tmp_path / "a.png", 0)
-    (want,) = predict(models.load_classifier("weights.pth", "test_efficientnet"), picture)
-    (got,) = predict(models.load_classifier("twice.safetensors"), picture)
+    image = save_image(tmp_path / "a.png", 0)
+    (want,) = predict(models.load_classifier("weights.pth", "test_efficientnet"), image)
+    (got,) = predict(models.load_classifier("twice.safetensors"), image)
     assert got.classes == want.classes and got.probabilities == pytest.approx(want.probabilities, rel=1e-4)
 
 
@@ -142,7 +142,7 @@ def test_a_file_that_disagrees_does_not_replace_the_old_one(output, tmp_path, mo
         ("best.ckpt -o nowhere/model.onnx", "no folder nowhere"),
         ("best.ckpt -o model.safetensors --fixed-size", "is for ONNX"),
         ("best.ckpt -o model.onnx", "at most 2 GiB"),
-        ("best.ckpt -o model.onnx --image-size 3", "does not take pictures of 3x3"),
+        ("best.ckpt -o model.onnx --image-size 3", "does not take images of 3x3"),
         ("sepconv -o model.onnx", "frame interpolator"),
     ],
 )

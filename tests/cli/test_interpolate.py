@@ -109,7 +109,7 @@ def test_a_cut_and_a_repeat_get_copies_and_a_fast_pan_does_not(run):
 
 @pytest.mark.parametrize("levels", [1, 2])
 @pytest.mark.parametrize("matrix", [1, 6])
-def test_a_nearly_still_picture_does_not_flicker(run, device, matrix, levels):
+def test_a_nearly_still_frame_does_not_flicker(run, device, matrix, levels):
     vivid = np.clip(scene(1).astype(int) * 3 - 256, 0, 255).astype(np.uint8)
     frames = [av.VideoFrame.from_ndarray(vivid, "rgb24").reformat(format="yuv420p") for _ in range(2)]
     np.frombuffer(frames[1].planes[0], np.uint8)[0] += 1  # so that the model runs

@@ -4,7 +4,7 @@ import json
 import pytest
 import timm
 import torch
-from classifier_files import PREPROCESSING, TWO_STAGES, save_picture, save_run_checkpoint, save_timm_weights
+from classifier_files import PREPROCESSING, TWO_STAGES, save_image, save_run_checkpoint, save_timm_weights
 from PIL import Image
 from widekernel import models
 from widekernel.cli.main import main
@@ -17,7 +17,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = ["photos/1.png", "photos/2.JPG", "photos/10.webp", "photos/more [é]/a b.png"]
     for seed, name in enumerate(names):
-        save_picture(tmp_path / name, seed, (70 + 9 * seed, 90 - 9 * seed))
+        save_image(tmp_path / name, seed, (70 + 9 * seed, 90 - 9 * seed))
     (tmp_path / "photos/.DS_Store").write_text("x")
     (tmp_path / "photos/notes.txt").write_text("x")
     return names
@@ -80,7 +80,7 @@ def test_the_table_and_python_agree(model, capsys):
 def test_names_stay_text_in_csv_and_exact_in_json(tmp_path, capsys):
     names = ["=1+1", "007", 'é, "b";\nc', "10"]
     save_run_checkpoint("best.ckpt", class_names=names, **TWO_STAGES)
-    save_picture(tmp_path / "@SUM(1).png", 0)
+    save_image(tmp_path / "@SUM(1).png", 0)
     assert main(["predict", "best.ckpt", "@SUM(1).png", "-o", "out.csv"]) == 0
     assert (tmp_path / "out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
     with open("out.csv", encoding="utf-8-sig", newline="") as file:
@@ -99,7 +99,7 @@ def test_which_names_a_spreadsheet_would_change():
     assert [as_text(name) for name in kept] == kept
 
 
-def test_unreadable_pictures_are_named_and_counted(model, tmp_path, capsys):
+def test_unreadable_images_are_named_and_counted(model, tmp_path, capsys):
     (tmp_path / "photos/0.jpg").touch()
     (tmp_path / "photos/3.png").write_bytes((tmp_path / "photos/1.png").read_bytes()[:500])
     assert main(["predict", "best.ckpt", "photos", "--format", "json", "--batch-size", "1"]) == 0
@@ -114,8 +114,8 @@ def test_unreadable_pictures_are_named_and_counted(model, tmp_path, capsys):
     ("arguments", "message"),
     [
         ("best.ckpt nowhere", "nowhere does not exist"),
-        ("best.ckpt empty", "holds no pictures"),
-        ("best.ckpt photos/notes.txt", "no picture could be read"),
+        ("best.ckpt empty", "holds no images"),
+        ("best.ckpt photos/notes.txt", "no image could be read"),
         ("missing.ckpt photos", "missing.ckpt does not exist"),
         ("resnet-18 photos", "no model has that name"),
         ("replknet_nano photos", "no pretrained weights"),

@@ -1,4 +1,4 @@
-"""From a folder of pictures and a timm file to a model that ships."""
+"""From a folder of images and a timm file to a model that ships."""
 
 import json
 from pathlib import Path
@@ -25,7 +25,7 @@ def paint(folder, colour, count):
     for number in range(count):
         noise = generator.integers(-30, 30, (40 + 3 * number, 70 - 2 * number, 3))
         suffix, mode = FORMATS[number % len(FORMATS)]
-        Image.fromarray((noise + colour).astype(np.uint8)).convert(mode).save(folder / f"picture {number}.{suffix}")
+        Image.fromarray((noise + colour).astype(np.uint8)).convert(mode).save(folder / f"image {number}.{suffix}")
 
 
 def test_a_messy_folder_is_fine_tuned_killed_resumed_scored_predicted_and_exported(killed, capsys):
@@ -34,11 +34,11 @@ def test_a_messy_folder_is_fine_tuned_killed_resumed_scored_predicted_and_export
         if name != "10":
             paint(Path(ROOT, "valid", name), colour, 5)
     Path(ROOT, "train/empty class").mkdir()
-    for junk in ("train/.DS_Store", "train/1/._picture 0.JPG", "valid/1/Thumbs.db"):
+    for junk in ("train/.DS_Store", "train/1/._image 0.JPG", "valid/1/Thumbs.db"):
         Path(ROOT, junk).write_bytes(b"junk")
     Path(ROOT, "train/10/empty.jpg").touch()
     for split in ("train", "valid"):
-        Path(ROOT, split, "1/cut.jpg").write_bytes(Path(ROOT, split, "1/picture 0.JPG").read_bytes()[:900])
+        Path(ROOT, split, "1/cut.jpg").write_bytes(Path(ROOT, split, "1/image 0.JPG").read_bytes()[:900])
     torch.manual_seed(0)
     safetensors.torch.save_file(timm.create_model("test_convnext").state_dict(), "start.safetensors")
 
@@ -77,13 +77,13 @@ def test_a_messy_folder_is_fine_tuned_killed_resumed_scored_predicted_and_export
 
 @pytest.mark.parametrize("naming", ["synset", "number", "sorted"])
 def test_eval_gives_timms_predictions_for_a_timm_file(naming, refusal):
-    """Each picture is filed under the class that timm gives it."""
+    """Each image is filed under the class that timm gives it."""
     torch.manual_seed(0)
     model = timm.create_model("test_convnext", num_classes=3 if naming == "sorted" else 1000).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     generator = np.random.default_rng(0)
-    pictures = [Image.fromarray(generator.integers(256, size=(90 + 20 * n, 200, 3), dtype=np.uint8)) for n in range(12)]
-    batch = torch.stack([transform(picture) for picture in pictures])
+    images = [Image.fromarray(generator.integers(256, size=(90 + 20 * n, 200, 3), dtype=np.uint8)) for n in range(12)]
+    batch = torch.stack([transform(image) for image in images])
     with torch.no_grad():
         # Centred, the predictions turn on small differences, which any other resizing would change.
         model.head.fc.bias -= model(batch).mean(0)
@@ -91,9 +91,9 @@ def test_eval_gives_timms_predictions_for_a_timm_file(naming, refusal):
     assert len(set(predicted)) >= 3
     safetensors.torch.save_file(model.state_dict(), "timm.safetensors")
     names = {"synset": timm.data.ImageNetInfo().label_names(), "number": range(1000), "sorted": ["a2", "a10", "b"]}
-    for number, (picture, label) in enumerate(zip(pictures, predicted, strict=True)):
+    for number, (image, label) in enumerate(zip(images, predicted, strict=True)):
         (folder := Path("data", str(names[naming][label]))).mkdir(parents=True, exist_ok=True)
-        picture.save(folder / f"{number}.png")
+        image.save(folder / f"{number}.png")
 
     settings = ["checkpoint=timm.safetensors", "data=folder", "data.root=data", "data.num_workers=0", *QUIET]
     metrics = evaluate([*settings, "model=timm", "model.name=test_convnext"])

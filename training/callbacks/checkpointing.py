@@ -1,4 +1,4 @@
-"""Keeps `best.ckpt` and `last.ckpt`, each either whole or absent."""
+"""Keeps `best.ckpt` and `last.ckpt`, each written atomically."""
 
 import logging
 import time
@@ -36,7 +36,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class KeepBestAndLast(Checkpoint):
-    """Saves after each validation, and by the clock. Unlike with ModelCheckpoint, the folder may move."""
+    """Saves after each validation, and at time intervals. Unlike with ModelCheckpoint, the folder may move."""
 
     def __init__(self, folder: RunFolder, progress: Progress, average: WeightAverage | None) -> None:
         self.folder = folder

@@ -28,7 +28,7 @@ class Progress(Callback):
     def steady_rate(self) -> float | None:
         """Samples a second on this rank over the second half of its steps, if the loss was read twice or more.
 
-        Skipping just the first steps would not do: while they compile, the workers queue batches that then come free.
+        Skipping only the first steps would inflate the rate, since the workers prefetch batches while those compile.
         """
         if len(self._marks) < 2:
             return None

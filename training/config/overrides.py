@@ -78,7 +78,7 @@ def _resolve_data_alias(name: str, overrides: Mapping[str, str]) -> Mapping[str,
     with hydra.initialize_config_module("widekernel.configs", version_base="1.3"):
         try:
             task = hydra.compose(name, deciding).task
-        except HydraException:  # the caller meets it again, and explains it
+        except HydraException:  # `compose` gets the same error, and explains it
             return overrides
     return {**overrides, "data": find_task(task).data_aliases.get(data, data)}
 
@@ -103,7 +103,7 @@ def describe_settings(name: str, schema: type[JobConfig], overrides: Mapping[str
 def parse_path(key: str, value: str) -> str | None:
     if value == "null":
         return None
-    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # quoted for Hydra, out of habit
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # quoted as Hydra would need
         value = value[1:-1]
     if not value:
         raise ValueError(f"{key} is empty; give a path")

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Image
 
+from ... import moves
 from ...media.files.listing import numeric_order
-from ...media.image.images import UnreadablePicture, is_picture, read_picture
+from ...media.image.images import UnreadableImage, is_image, read_image
 from .labelled import LabelledImages, Splits
 from .problems import first_few, nothing_left, report_unreadable
 from .splitting import Purpose, hold_out
@@ -33,11 +34,11 @@ class Medium(NamedTuple):
     list_suffixes: tuple[str, ...]
 
 
-PICTURES = Medium("picture", "images", "cat/1.jpg", is_picture, lambda names: False, (".csv", ".tsv"))
+IMAGES = Medium("image", "images", "cat/1.jpg", is_image, lambda names: False, (".csv", ".tsv"))
 
 
 class Entry(NamedTuple):
-    """A picture file, or `size` bytes at `offset` in an archive, where they are called `member`."""
+    """An image file, or `size` bytes at `offset` in an archive, where they are called `member`."""
 
     path: str
     label: str
@@ -54,7 +55,7 @@ class Catalogue:
     train: list[Entry] = field(default_factory=list)
     validation: list[Entry] | None = None
     problems: list[str] = field(default_factory=list)
-    medium: Medium = PICTURES
+    medium: Medium = IMAGES
 
     def usable(self, path: str) -> bool:
         """Whether the file is there and has content. If not, that is recorded."""
@@ -80,7 +81,7 @@ class PackedNames:
 
 
 class StoredImages:
-    """Decodes a picture when it is asked for, and raises `UnreadablePicture` if that fails."""
+    """Decodes an image when it is asked for, and raises `UnreadableImage` if that fails."""
 
     def __init__(self, entries: Sequence[Entry], class_numbers: Mapping[str, int]) -> None:
         self.paths = PackedNames(entry.path for entry in entries)
@@ -98,14 +99,14 @@ class StoredImages:
     def read(self, index: int, sufficient_side: int | None = None) -> tuple[Image, int]:
         label, path, member = int(self.labels[index]), self.paths[index], self.members[index]
         if not member:
-            return read_picture(path, None, sufficient_side), label
+            return read_image(path, None, sufficient_side), label
         try:
             with open(path, "rb") as archive:
                 archive.seek(int(self.offsets[index]))
                 content = archive.read(int(self.sizes[index]))
         except OSError as error:
-            raise UnreadablePicture(f"{member} in {path}: {error.strerror}") from error
-        return read_picture(io.BytesIO(content), f"{member} in {path}", sufficient_side), label
+            raise UnreadableImage(f"{member} in {path}: {error.strerror}") from error
+        return read_image(io.BytesIO(content), f"{member} in {path}", sufficient_side), label
 
 
 def class_name(text: str) -> str:
@@ -181,3 +182,6 @@ def _check_classes(train: list[Entry], validation: list[Entry], root: Path, samp
         spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)
     if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         logger.warning("classes that look alike are kept apart: %s", first_few(twins))
+
+
+__getattr__ = moves.attributes_of(__name__)

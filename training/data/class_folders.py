@@ -9,8 +9,8 @@ from pathlib import Path
 from timm.data.readers.reader_image_folder import find_images_and_targets
 
 from ...media.files.listing import is_data, list_entries, walk
-from ...media.image.images import PICTURE_SUFFIXES
-from .catalogue import PICTURES, Catalogue, Entry, Medium, class_name
+from ...media.image.images import IMAGE_SUFFIXES
+from .catalogue import IMAGES, Catalogue, Entry, Medium, class_name
 from .problems import first_few
 from .splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose, find_split_folders
 
@@ -20,18 +20,18 @@ _HINT = "put them in a folder per class, or list their labels and use data=csv"
 _RUN_FILES = frozenset({"config.yaml", "run.log"})
 
 
-def read_class_folders(root: Path, purpose: Purpose, medium: Medium = PICTURES) -> Catalogue:
+def read_class_folders(root: Path, purpose: Purpose, medium: Medium = IMAGES) -> Catalogue:
     """A sample at any depth belongs to the class folder at the top."""
     return _read(root, purpose, _list_classes, medium)
 
 
 def read_imagenet(root: Path, purpose: Purpose) -> Catalogue:
-    """As timm reads it: a picture belongs to the folder that it lies in."""
+    """As timm reads it: an image belongs to the folder that it lies in."""
     if (root / "ILSVRC/Data/CLS-LOC").is_dir():  # as Kaggle's archive unpacks
         root /= "ILSVRC/Data/CLS-LOC"
     if (validation := root / "val").is_dir() and not list_entries(validation)[0]:
         raise ValueError(f"{validation} has no class folders: sort its images into a folder per synset, as in train/")
-    return _read(root, purpose, _list_with_timm, PICTURES)
+    return _read(root, purpose, _list_with_timm, IMAGES)
 
 
 def _read(
@@ -57,7 +57,7 @@ def _read(
 
 
 def _is_a_class(train: Path, medium: Medium) -> bool:
-    """As "train" is beside "bus", and is not beside "test1"."""
+    """Whether train/ is a class, as beside bus/, and not a split, as beside test1/."""
     others = [name for name in list_entries(train.parent)[0] if name != train.name]
     if not others or list_entries(train)[0] or any(map(_names_a_split, others)):
         return False
@@ -104,7 +104,7 @@ def _list_classes(folder: Path, catalogue: Catalogue) -> list[Entry]:
 
 
 def _list_with_timm(folder: Path, catalogue: Catalogue) -> list[Entry]:
-    samples, numbers = find_images_and_targets(str(folder), types=PICTURE_SUFFIXES)
+    samples, numbers = find_images_and_targets(str(folder), types=IMAGE_SUFFIXES)
     labels = {number: class_name(name) for name, number in numbers.items()}
     start = len(os.path.join(folder, ""))
     entries = []

@@ -11,7 +11,7 @@ from ..config.schema import LoaderConfig, require
 
 @dataclass
 class LabelledDataConfig(LoaderConfig):
-    """The keys that pictures and clips share."""
+    """The keys that images and clips share."""
 
     image_size: int | None
     min_crop_area: float

@@ -1,4 +1,4 @@
-"""Label lists: a row for each picture or video, with its path and its class, as a spreadsheet saves them."""
+"""Label lists: a row for each image or video, with its path and its class, as a spreadsheet saves them."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...media.files.listing import list_entries
-from .catalogue import PICTURES, Catalogue, Entry, Medium, class_name
+from .catalogue import IMAGES, Catalogue, Entry, Medium, class_name
 from .problems import first_few
 from .splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose
 
@@ -41,7 +41,7 @@ def read_label_lists(
     purpose: Purpose,
     images: str | None,
     label_column: str | None,
-    medium: Medium = PICTURES,
+    medium: Medium = IMAGES,
     parse: Callable[[Path, str | None], list[Row]] | None = None,
 ) -> Catalogue:
     """`root` is a list, or a folder with one list or with train.csv and val.csv."""
@@ -66,7 +66,7 @@ def read_label_lists(
     return catalogue
 
 
-def parse_list(path: Path, label_column: str | None = None, medium: Medium = PICTURES) -> list[Row]:
+def parse_list(path: Path, label_column: str | None = None, medium: Medium = IMAGES) -> list[Row]:
     is_sample = medium.is_sample
     table = _read_table(path, is_sample)
     start = next((index for index, (_, cells) in enumerate(table) if any(map(is_sample, cells))), None)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from ... import moves
 from ...media.files.listing import list_entries
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ Purpose = Literal["train", "validate", "score"]
 
 TRAIN_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")  # in order of preference
-HELD_OUT_SHARE = 0.1
+HELD_OUT_FRACTION = 0.1
 
 
 def existing_root(root: str | Path | None) -> Path:
@@ -46,6 +47,9 @@ def hold_out(names: Sequence[str]) -> set[int]:
 
     The draw is a hash of each name, so it is the same for any seed, order and machine.
     """
-    count = max(1, round(len(names) * HELD_OUT_SHARE)) if len(names) > 1 else 0
+    count = max(1, round(len(names) * HELD_OUT_FRACTION)) if len(names) > 1 else 0
     draws = [hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest() for name in names]
     return set(sorted(range(len(names)), key=draws.__getitem__)[:count])
+
+
+__getattr__ = moves.attributes_of(__name__)

@@ -1,4 +1,4 @@
-"""Batches any task's map-style data sets: their order, each rank's share, seeding, and resuming within an epoch."""
+"""Batches any task's map-style data sets: their order, each rank's shard, seeding, and resuming within an epoch."""
 
 import itertools
 import logging
@@ -41,7 +41,7 @@ class Samples(Protocol):
 
 
 class UnreadableSample(ValueError):
-    """A data set raises this, with the file's name, for a sample that the run can do without."""
+    """A data set raises this, with the file's name, for a sample that the run can skip."""
 
 
 def training_batch_count(samples: int, batch_size: int, ranks: int) -> int:
@@ -61,13 +61,13 @@ def training_draws(samples: int, batch_size: int, seed: int, epoch: int, rank: i
 
 
 def ordered_draws(samples: int, batch_size: int, rank: int = 0, ranks: int = 1) -> list[Draws]:
-    """Every sample once, over all ranks. A rank with none gets an empty batch, so that it still meets the others."""
+    """Every sample once, over all ranks. A rank with none gets an empty batch, so that it joins the collectives."""
     draws = np.arange(rank, max(samples, rank), ranks)[:, None].repeat(2, axis=1)
     return [draws[start : start + batch_size] for start in range(0, max(len(draws), 1), batch_size)]
 
 
 def automatic_workers(device: torch.device, local_ranks: int) -> int:
-    """A model on the CPU needs the cores itself. A launcher may have bound each rank to its share of them already."""
+    """A model on the CPU needs the cores itself. A launcher may have bound each rank to its own cores already."""
     if device.type == "cpu":
         return _FEW_WORKERS
     cores = (os.cpu_count() or 1) // local_ranks
@@ -104,7 +104,7 @@ class _BatchReader(Dataset[Any]):
         raise ValueError(f"none of the {count} training samples can be read; the first: {unreadable[0]}")
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
@@ -161,8 +161,8 @@ class Loaders(LightningDataModule):
 
     def val_dataloader(self) -> _Pass:
         assert self.trainer is not None
-        share = self.trainer.global_rank, self.trainer.world_size
-        plan = ordered_draws(len(self.validation_set), self.config.validation_batch_size, *share)
+        shard = self.trainer.global_rank, self.trainer.world_size
+        plan = ordered_draws(len(self.validation_set), self.config.validation_batch_size, *shard)
         return _Pass(len(plan), lambda: self._read(plan, training=False))
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
@@ -215,7 +215,7 @@ class Loaders(LightningDataModule):
                 _BatchReader(samples, replace_unreadable=training),
                 batch_size=None,
                 sampler=[],
-                collate_fn=_as_it_is,
+                collate_fn=_identity,
                 num_workers=workers,
                 persistent_workers=workers > 0,
                 pin_memory=device.type == "cuda" and not (training and self.preload),

@@ -31,7 +31,7 @@ def uses_cuda(config: TrainerConfig) -> bool:
 def cluster_environment() -> ClusterEnvironment:
     if "LOCAL_WORLD_SIZE" in os.environ:
         return TorchElasticEnvironment()
-    # Only srun sets this one. Lightning goes by SLURM_NTASKS, which a lone process in a batch script sees too.
+    # Only srun sets this one. Lightning reads SLURM_NTASKS, which is also set for a lone process.
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return SLURMEnvironment(auto_requeue=False)
     return LightningEnvironment()
@@ -93,7 +93,7 @@ def _adopt_layout(settings: TrainerConfig, ranks: int) -> None:
 
 
 def _start_ranks(job: Callable[[Config], Result], config: Config) -> Result:
-    # A fork server imports PyTorch once for all ranks and jobs. But an import may start CUDA, which no fork survives.
+    # A fork server imports PyTorch once for all ranks and jobs. But an import may start CUDA, which breaks forks.
     method = "forkserver" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
     context = multiprocessing.get_context(method)
     if method == "forkserver":

@@ -48,7 +48,7 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
     except (AttributeError, yaml.YAMLError) as error:
         raise ValueError(f"cannot resume: {folder.config} is damaged") from error
     given = flatten(asdict(config))
-    # A key that only this release has cannot differ, but a constructor argument can come or go.
+    # Skip keys that the run's release lacked. An added or removed constructor argument is a difference.
     keys = [key for key in saved | given if (key in saved and key in given) or key.startswith("model.arguments.")]
     for key in keys:
         may_change = (key.startswith(_MAY_CHANGE) or is_path_key(key)) and key not in _BATCH_LAYOUT
@@ -71,7 +71,7 @@ def check_same_classes(checkpoint: Checkpoint, description: Description) -> None
 class KeepPosition(Callback):
     """Saves which batch comes next, and the unreadable files so far.
 
-    Lightning then meets the rest of that epoch as a short, new one.
+    On resuming, Lightning runs the rest of that epoch as a new, shorter one.
     """
 
     def __init__(self, loaders: Loaders) -> None:
@@ -80,7 +80,7 @@ class KeepPosition(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         loaders = self.loaders
         checkpoint["position"] = {"epoch": loaders.epoch, "batch": loaders.batch, "of": loaders.batches_per_epoch}
-        if "optimizer_states" in checkpoint:  # best.ckpt gets passed on, and needs no list of the user's files
+        if "optimizer_states" in checkpoint:  # best.ckpt gets distributed, so it lists no files of the user's
             files = sorted(set().union(*gather(trainer, loaders.unreadable)))
             checkpoint["unreadable"] = {"root": loaders.config.root, "files": files}
 
@@ -97,7 +97,7 @@ class KeepPosition(Callback):
         if (unreadable := checkpoint.get("unreadable")) and unreadable["root"] == self.loaders.config.root:
             self.loaders.unreadable.update(unreadable["files"])
 
-        del checkpoint["loops"]  # what Lightning makes of these depends on the hook that saved them
+        del checkpoint["loops"]  # Lightning's restored position would depend on the hook that saved it
         epochs: Any = trainer.fit_loop.epoch_progress
         for tracker in (epochs.total, epochs.current):
             tracker.ready = tracker.started = tracker.processed = tracker.completed = epoch

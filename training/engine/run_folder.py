@@ -63,7 +63,7 @@ class RunFolder:
         if any(path.exists() for path in (self.metrics, self.best_checkpoint, self.last_checkpoint)):
             return False
         try:
-            self.config.touch(exist_ok=False)  # of two runs that start together, only one gets past this
+            self.config.touch(exist_ok=False)  # atomic, so only one of two simultaneous runs succeeds
         except FileExistsError:
             return False
         return True

@@ -33,7 +33,7 @@ class _Printable(logging.Formatter):
 
 @contextmanager
 def run_log(silent: bool = False) -> Iterator[Callable[[Path], None]]:
-    """Yield a function that names the log file. Earlier messages wait for it, since a refused run gets no folder.
+    """Yield a function that names the log file. Earlier messages are buffered, since a refused run gets no folder.
 
     All ranks but the first are `silent`.
     """

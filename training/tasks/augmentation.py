@@ -66,6 +66,6 @@ def _positions(samples: Tensor, axis: int) -> Tensor:
 def _span(samples: Tensor, axis: int) -> Tensor:
     """For each sample, a mask of one random stretch of the axis."""
     size = samples.shape[axis]
-    length = _uniform(samples, *(size * share for share in _ERASED_SIDE))
+    length = _uniform(samples, *(size * fraction for fraction in _ERASED_SIDE))
     offset = _positions(samples, axis) - _uniform(samples) * (size - length)
     return (offset >= -0.5) & (offset + 0.5 < length)

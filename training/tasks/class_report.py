@@ -1,4 +1,4 @@
-"""Per-class figures of a classifier: as a table in the log, as JSON, and as a picture of the confusion matrix."""
+"""Per-class metrics of a classifier: as a table in the log, as JSON, and as a plot of the confusion matrix."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ def report_classes(
 
 
 def class_figures(names: Sequence[str], counts: Counter[tuple[int, int]]) -> list[dict[str, Any]]:
-    """A figure whose denominator is zero is None."""
+    """A metric whose denominator is zero is None."""
     taken_for: list[dict[str, int]] = [{} for _ in names]
     chosen: Counter[int] = Counter()
     for (label, prediction), count in counts.most_common():
@@ -60,6 +60,6 @@ def _table(figures: list[dict[str, Any]]) -> str:
     width = max(len("class"), *(len(row["class"]) for row in rows))
     lines.append(f"{'class':<{width}}  samples     recall  precision         f1")
     for row in rows:
-        shares = ("-" if row[key] is None else f"{row[key]:.4f}" for key in ("recall", "precision", "f1"))
-        lines.append(f"{row['class']:<{width}}  {row['samples']:>7}" + "".join(f"{share:>11}" for share in shares))
+        cells = ("-" if row[key] is None else f"{row[key]:.4f}" for key in ("recall", "precision", "f1"))
+        lines.append(f"{row['class']:<{width}}  {row['samples']:>7}" + "".join(f"{cell:>11}" for cell in cells))
     return "\n".join(lines)

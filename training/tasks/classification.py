@@ -31,7 +31,7 @@ from .task import Setup, Task, build_model
 
 logger = logging.getLogger(__name__)
 
-_TOO_SMALL = ("Calculated padded input size", "Given input size")  # how PyTorch's convolutions and pools begin
+_TOO_SMALL = ("Calculated padded input size", "Given input size")  # how PyTorch's errors for too small an input begin
 
 
 class Objective(nn.Module):

@@ -10,7 +10,7 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 from ...models import Checkpoint, Description, SepConvLite
 from ...models.interpolation.interpolators import INTERPOLATORS, is_interpolator
 from ..config.schema import EvalConfig, TrainConfig
-from ..data.interpolation.generated_motion import Dice, generate
+from ..data.interpolation.generated_motion import RandomTensors, generate
 from ..data.interpolation.samples import InterpolationData, TrainingCrops, read_data
 from ..data.interpolation.textures import make_textures, texture_side
 from ..data.splitting import Purpose
@@ -36,7 +36,7 @@ def frame_scores(made: Tensor, truth: Tensor) -> dict[str, Tensor]:
 
 
 class Objective(nn.Module):
-    """The loss on crops of footage and on generated samples, whose known motion teaches a model that has one."""
+    """The loss on crops of footage and on generated samples, whose known motion supervises the estimated one."""
 
     def __init__(self, model: nn.Module, textures: Tensor, extra_generated: int) -> None:
         super().__init__()
@@ -50,24 +50,24 @@ class Objective(nn.Module):
         any_time = isinstance(self.model, SepConvLite)
         if generated:
             with torch.autocast(footage.device.type, enabled=False):
-                made = generate(self.textures, generated, frames.shape[-1], Dice(frames.device), not any_time)
+                made = generate(self.textures, generated, frames.shape[-1], RandomTensors(frames.device), not any_time)
             frames, time = torch.cat((made.frames, frames)), torch.cat((made.time, time))
         first, middle, second = frames.unbind(1)
         if not isinstance(self.model, SepConvLite):
-            return _picture_loss(self.model(first, second), middle)
+            return _pixel_loss(self.model(first, second), middle)
         estimate = self.model.estimate(first, second, time)
-        loss = _picture_loss(estimate.frame, middle)
+        loss = _pixel_loss(estimate.frame, middle)
         return loss + _MOTION_WEIGHT * _motion_loss(estimate.motions, made.motion) if generated else loss
 
 
-def _picture_loss(made: Tensor, truth: Tensor) -> Tensor:
+def _pixel_loss(made: Tensor, truth: Tensor) -> Tensor:
     """The absolute error keeps detail. The root of each sample's squared error follows PSNR."""
     error = made.float() - truth
     return error.abs().mean() + (error.square().mean((1, 2, 3)) + _ROUNDING_ERROR).sqrt().mean()
 
 
 def _motion_loss(motions: list[Tensor], truth: Tensor) -> Tensor:
-    """The logarithm spares the network from chasing what no scale could have found."""
+    """The logarithm limits the weight of large errors, such as motion beyond any scale's search range."""
     losses = []
     for motion in motions:
         truth = F.avg_pool2d(truth, 2) / 2
@@ -112,10 +112,10 @@ class Interpolation(Task):
         assert self.config is not None and isinstance(crops, TrainingCrops)
         if crops.triplets is None or self.config.data.extra_generated:
             seed = hash((self.config.seed, self.loaders.epoch, self.global_rank)) % 2**32
-            dice = Dice(self.device, torch.Generator(self.device).manual_seed(seed))
+            rng = RandomTensors(self.device, torch.Generator(self.device).manual_seed(seed))
             side = texture_side(crops.size)
             count = min(_TEXTURES.get(self.device.type, _TEXTURES["other"]), _TEXTURE_PIXELS // side**2)
-            textures = make_textures(crops.pictures, count, side, dice)
+            textures = make_textures(crops.images, count, side, rng)
             # In place, since a graph holds their address.
             self._textures = self._textures.copy_(textures) if len(self._textures) else textures
 

@@ -46,7 +46,7 @@ def build_model(
 
 
 class Task(LightningModule):
-    """A subclass sets the class attributes, writes the first four methods, and gets a line in `tasks.py`."""
+    """A subclass sets the class attributes, writes the first four methods, and gets a line in `registry.py`."""
 
     name: ClassVar[str]  # checkpoints record it, so it never changes
     monitor: ClassVar[str]  # the score that picks the best checkpoint; higher is better
@@ -72,11 +72,11 @@ class Task(LightningModule):
         raise NotImplementedError
 
     def summarise(self, values: dict[str, Tensor]) -> dict[str, float]:
-        """The figures to report, from the values of all samples on all ranks."""
+        """The metrics to report, from the values of all samples on all ranks."""
         return {name: per_sample.double().mean().item() for name, per_sample in values.items()}
 
     def report_details(self, folder: RunFolder | None) -> None:
-        """Log, and write to the folder, what `sample_values` show beyond the figures."""
+        """Log, and write to the folder, what `sample_values` show beyond the metrics."""
 
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class Task(LightningModule):
         optimizer = create_optimizer(self.model, self.config.optimizer, may_fuse)
         steps_per_epoch = math.ceil(self.loaders.batches_per_epoch / limits.accumulate_grad_batches)
         steps = limits.max_epochs * steps_per_epoch if limits.max_epochs > 0 else limits.max_steps
-        # Kept from Lightning, which would restore the old length into a resumed run that was given more epochs.
+        # Not given to Lightning, which would restore the old length into a resumed run that was given more epochs.
         self.schedule = create_schedule(optimizer, self.config.optimizer, steps)
         return optimizer
 

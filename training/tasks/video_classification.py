@@ -74,7 +74,7 @@ class VideoClassification(Classification):
 
 
 def _check_flips(config: TrainConfig, class_names: list[str]) -> None:
-    """A mirror turns "moves left" into "moves right". Only of the generated classes is that known for certain."""
+    """A mirror turns "moves left" into "moves right". Only generated clips are refused; others get a warning."""
     handed = [name for name in class_names if _HANDED.search(_CAMEL_CASE_GAP.sub(" ", name))]
     for group, settings in (("data", config.data), ("augmentation", config.augmentation)):
         if handed and settings and settings.flip_probability:

@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
-from widekernel.media.image.images import UnreadablePicture, list_pictures, read_picture
+from widekernel.media.image.images import UnreadableImage, list_images, read_image
 
 ORANGE = (200, 120, 40)
 
@@ -27,16 +27,16 @@ ORANGE = (200, 120, 40)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_every_kind_of_picture_becomes_rgb(tmp_path, name, image, expected):
+def test_every_kind_of_image_becomes_rgb(tmp_path, name, image, expected):
     image.save(tmp_path / name)
-    read = read_picture(tmp_path / name)
+    read = read_image(tmp_path / name)
     assert (read.mode, read.size) == ("RGB", (8, 6))
     assert read.getpixel((3, 3)) == pytest.approx(expected, abs=2 if name.endswith(("JPG", "jpg", "webp")) else 0)
 
 
 def test_a_transparent_palette_entry_and_a_wrong_suffix(tmp_path):
     Image.new("P", (4, 4), 0).save(tmp_path / "logo.jpg", "PNG", transparency=0)
-    assert read_picture(tmp_path / "logo.jpg").getpixel((0, 0)) == (255, 255, 255)
+    assert read_image(tmp_path / "logo.jpg").getpixel((0, 0)) == (255, 255, 255)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
@@ -45,24 +45,24 @@ def test_exif_rotation_is_applied_once(tmp_path, suffix):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     upright.rotate(90, expand=True).save(tmp_path / f"a.{suffix}", exif=exif)
-    assert np.abs(np.asarray(read_picture(tmp_path / f"a.{suffix}"), int) - np.asarray(upright)).mean() < 2
+    assert np.abs(np.asarray(read_image(tmp_path / f"a.{suffix}"), int) - np.asarray(upright)).mean() < 2
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"])
-@pytest.mark.parametrize("share", [0, 0.01, 0.6])
+@pytest.mark.parametrize("fraction", [0, 0.01, 0.6])
 @pytest.mark.filterwarnings("ignore:.*(EXIF|Truncated)")
-def test_a_truncated_picture_is_named(tmp_path, kind, share):
+def test_a_truncated_image_is_named(tmp_path, kind, fraction):
     content = io.BytesIO()
     Image.effect_noise((64, 64), 60).convert("RGB").save(content, kind)
-    (tmp_path / "cut.jpg").write_bytes(content.getvalue()[: int(content.tell() * share)])
-    with pytest.raises(UnreadablePicture, match=r"cut\.jpg"):
-        read_picture(tmp_path / "cut.jpg")
+    (tmp_path / "cut.jpg").write_bytes(content.getvalue()[: int(content.tell() * fraction)])
+    with pytest.raises(UnreadableImage, match=r"cut\.jpg"):
+        read_image(tmp_path / "cut.jpg")
 
 
 def test_values_with_no_known_white_are_refused(tmp_path):
     Image.new("F", (4, 4), 900.0).save(tmp_path / "depth.tif")
-    with pytest.raises(UnreadablePicture, match="outside 0 to 1"):
-        read_picture(tmp_path / "depth.tif")
+    with pytest.raises(UnreadableImage, match="outside 0 to 1"):
+        read_image(tmp_path / "depth.tif")
 
 
 def test_listing_is_numeric_and_skips_what_is_not_data(tmp_path):
@@ -72,4 +72,4 @@ def test_listing_is_numeric_and_skips_what_is_not_data(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "b" / "circle").symlink_to(tmp_path)
-    assert list_pictures(tmp_path) == [tmp_path / name for name in wanted]
+    assert list_images(tmp_path) == [tmp_path / name for name in wanted]

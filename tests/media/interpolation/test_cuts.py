@@ -33,10 +33,10 @@ def test_a_pan_is_no_cut(down, right):
 
 
 def test_zooms_fades_and_moving_objects_are_no_cuts():
-    picture = tensor(scene(4, 320, 180))
-    assert not cut(picture, F.interpolate(picture[None, :, 6:-6, 10:-10], (180, 320), mode="bilinear")[0])
-    assert not cut(picture, picture * 0.95)
-    first, second = picture.clone(), picture.clone()
+    frame = tensor(scene(4, 320, 180))
+    assert not cut(frame, F.interpolate(frame[None, :, 6:-6, 10:-10], (180, 320), mode="bilinear")[0])
+    assert not cut(frame, frame * 0.95)
+    first, second = frame.clone(), frame.clone()
     first[:, 40:120, 40:100] = second[:, 40:120, 90:150] = tensor(scene(5, 60, 80))
     assert not cut(first, second)
 

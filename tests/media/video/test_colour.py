@@ -40,7 +40,7 @@ def test_the_standards_red_reads_as_red(tmp_path, layout, matrix, levels, red):
 @pytest.mark.parametrize("layout", ["yuv420p", "yuv420p10le"])
 @pytest.mark.parametrize("levels", [1, 2])
 @pytest.mark.parametrize("matrix", [1, 6])
-def test_a_still_picture_comes_back_exactly_with_its_tags(tmp_path, matrix, levels, layout):
+def test_a_still_frame_comes_back_exactly_with_its_tags(tmp_path, matrix, levels, layout):
     still = av.VideoFrame.from_ndarray(scene(1, 65, 49) // 2 + 64, "rgb24").reformat(format=layout)
     settings = {"colorspace": matrix, "color_range": levels, "color_primaries": matrix, "color_trc": matrix}
     source = make_video(tmp_path / "in.mkv", [still] * 3, codec="ffv1", pix_fmt=layout, **settings)
@@ -113,7 +113,7 @@ def test_lost_bits_are_reported(tmp_path):
     ("suffix", "codec"),
     [("mp4", "h264"), ("mkv", "hevc"), ("mp4", "av1"), ("webm", "vp9"), ("mov", "prores"), ("mkv", "ffv1")],
 )
-def test_every_codec_keeps_picture_rotation_and_aspect(tmp_path, suffix, codec):
+def test_every_codec_keeps_pixels_rotation_and_aspect(tmp_path, suffix, codec):
     source = make_video(tmp_path / "in.mp4", pan(3, height=64), rotation=90, sample_aspect_ratio=Fraction(4, 3))
     output = tmp_path / f"out.{suffix}"
     summary = interpolate_video(source, output, blend, codec=codec)
@@ -154,4 +154,4 @@ def test_grey_video_follows_its_range_tag(tmp_path, layout, levels, black, white
     source = make_video(tmp_path / "in.mkv", frames, codec="ffv1", pix_fmt=layout, color_range=levels)
     assert [frame.pixels.mean().item() for frame in VideoReader(source)] == pytest.approx([0, 1], abs=1e-4)
     interpolate_video(source, tmp_path / "out.mkv", blend, codec="ffv1")
-    assert [picture.mean() for picture in rgb_of(tmp_path / "out.mkv")[::2]] == pytest.approx([0, 255], abs=2)
+    assert [frame.mean() for frame in rgb_of(tmp_path / "out.mkv")[::2]] == pytest.approx([0, 255], abs=2)

@@ -90,7 +90,7 @@ def test_slowing_drops_sound_and_stretches_the_rest(film, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["mkv", "webm"])
-def test_surround_sound_that_outlasts_the_picture_is_whole(tmp_path, suffix):
+def test_surround_sound_that_outlasts_the_video_is_whole(tmp_path, suffix):
     source = make_video(tmp_path / "in.ts", pan(3), extras=[sound("ac3", layout="5.1(side)"), sound("aac")])
     output = tmp_path / f"out.{suffix}"
     interpolate_video(source, output, blend)

@@ -76,10 +76,10 @@ def test_preloading_keeps_the_order():
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("count", [1, 2, 11, 12, 13, 19])
 def test_ranks_share_the_samples_and_keep_step(count, ranks):
-    shares = [loaders(Numbers(count), rank=rank, ranks=ranks) for rank in range(ranks)]
-    assert sorted(index for share in shares for index in seen(share.val_dataloader())) == list(range(count))
-    epochs = [list(share.train_dataloader()) for share in shares]
-    assert {len(epoch) for epoch in epochs} == {shares[0].batches_per_epoch}
+    shards = [loaders(Numbers(count), rank=rank, ranks=ranks) for rank in range(ranks)]
+    assert sorted(index for shard in shards for index in seen(shard.val_dataloader())) == list(range(count))
+    epochs = [list(shard.train_dataloader()) for shard in shards]
+    assert {len(epoch) for epoch in epochs} == {shards[0].batches_per_epoch}
     assert all(len(batch["index"]) >= 2 for epoch in epochs for batch in epoch)
     drawn = [index for epoch in epochs for index in seen(epoch)]
     assert len(set(drawn)) == min(count, len(drawn)) > count - 2 * ranks

@@ -10,7 +10,7 @@ from widekernel.training.tasks.classification import Classification
 from widekernel.training.train import train
 
 
-def test_synthetic_pictures_are_made_once(quick, monkeypatch):
+def test_synthetic_images_are_made_once(quick, monkeypatch):
     made, preprocess = [], Preprocess.__call__
     monkeypatch.setattr(Preprocess, "__call__", lambda *arguments: made.append(1) or preprocess(*arguments))
     metrics = train([*quick, "data=synthetic", "data.root=null", "data.batch_size=80", "trainer.max_steps=2"])

@@ -22,7 +22,7 @@ def test_each_sample_gets_its_own_flip_and_shift(device, shape):
     assert torch.equal(results.unique(dim=0), torch.stack(possible).unique(dim=0))
 
 
-def test_erasing_replaces_one_rectangle_in_its_share_of_the_samples(device):
+def test_erasing_replaces_one_rectangle_in_its_fraction_of_the_samples(device):
     results, _ = augmentation(device, erase_probability=0.25)(torch.full((800, 1, 20, 20), 99.0, device=device), None)
     erased = results[:, 0] != 99
     assert torch.equal(erased, erased.any(1, keepdim=True) & erased.any(2, keepdim=True))
@@ -34,10 +34,10 @@ def test_erasing_replaces_one_rectangle_in_its_share_of_the_samples(device):
 @pytest.mark.parametrize("kind", ["mixup", "cutmix"])
 @pytest.mark.parametrize("shape", [IMAGES, CLIPS])
 @pytest.mark.parametrize("count", [1, 5])
-def test_mixed_labels_are_the_shares_of_the_pixels(device, kind, shape, count):
+def test_mixed_labels_are_the_fractions_of_the_pixels(device, kind, shape, count):
     labels = torch.arange(count, device=device)
     samples = labels.float().view(-1, *[1] * len(shape)).expand(count, *shape)
-    mixed, shares = augmentation(device, **{kind: 5.0})(samples, labels)
-    assert type(mixed) is torch.Tensor and (count == 1 or shares.max() < 1)
-    torch.testing.assert_close(mixed.flatten(1).mean(1), shares @ torch.arange(5.0, device=device))
+    mixed, fractions = augmentation(device, **{kind: 5.0})(samples, labels)
+    assert type(mixed) is torch.Tensor and (count == 1 or fractions.max() < 1)
+    torch.testing.assert_close(mixed.flatten(1).mean(1), fractions @ torch.arange(5.0, device=device))
     assert len(shape) == 3 or torch.equal(mixed[:, :, 0], mixed[:, :, 2]), "the cut is the same in every frame"

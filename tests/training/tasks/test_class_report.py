@@ -22,13 +22,13 @@ def test_figures_of_each_class(tmp_path):
 
 
 def test_true_classes_are_the_rows():
-    picture = draw_confusion(["a", "b"], Counter({(0, 1): 5, (1, 1): 5})).convert("L")
-    right = picture.width - 30
-    dark = [[picture.getpixel((right - 90 + 48 * x, 36 + 48 * y)) < 128 for x in range(2)] for y in range(2)]
+    plot = draw_confusion(["a", "b"], Counter({(0, 1): 5, (1, 1): 5})).convert("L")
+    right = plot.width - 30
+    dark = [[plot.getpixel((right - 90 + 48 * x, 36 + 48 * y)) < 128 for x in range(2)] for y in range(2)]
     assert dark == [[False, True], [False, True]]
 
 
 @pytest.mark.parametrize("classes", [1, 100, 21_841])
-def test_the_picture_stays_small(classes):
+def test_the_plot_stays_small(classes):
     names = [f"{index} " + "long name " * 20 for index in range(classes)]
     assert max(draw_confusion(names, Counter((index, index) for index in range(classes))).size) < 2400

@@ -6,7 +6,7 @@ import torch
 from torchvision.transforms.functional import to_pil_image
 from widekernel import models
 from widekernel.models.interpolation.motion import offsets_to_frames, warp
-from widekernel.training.data.interpolation.generated_motion import Dice, generate
+from widekernel.training.data.interpolation.generated_motion import RandomTensors, generate
 from widekernel.training.data.interpolation.textures import make_textures
 from widekernel.training.engine.graphs import GraphedLoss
 from widekernel.training.evaluate import evaluate
@@ -24,13 +24,13 @@ SHORT = [
 ]
 
 
-def dice(seed=0):
-    return Dice(torch.device("cpu"), torch.Generator().manual_seed(seed))
+def rng(seed=0):
+    return RandomTensors(torch.device("cpu"), torch.Generator().manual_seed(seed))
 
 
 @pytest.fixture(scope="module")
 def textures():
-    return make_textures([], 8, 128, dice())
+    return make_textures([], 8, 128, rng())
 
 
 def write_pan(files, texture, height=40, width=56):
@@ -54,7 +54,7 @@ def footage(tmp_path_factory, textures):
 
 
 def test_generated_motion_leads_from_the_middle_frame_to_both_others(textures):
-    samples = generate(textures, 16, 96, dice())
+    samples = generate(textures, 16, 96, rng())
     assert samples.time.min() < 0.45 and samples.time.max() > 0.55 and samples.motion.abs().max() > 20
     ends = samples.frames[:, ::2].flatten(0, 1)
     middles = samples.frames[:, 1].repeat_interleave(2, 0)
@@ -64,14 +64,14 @@ def test_generated_motion_leads_from_the_middle_frame_to_both_others(textures):
 
 
 def test_generated_samples_follow_from_the_seed(textures):
-    first, again, other = (generate(textures, 2, 32, dice(seed), midpoints=True) for seed in (1, 1, 2))
+    first, again, other = (generate(textures, 2, 32, rng(seed), midpoints=True) for seed in (1, 1, 2))
     assert first.frames.equal(again.frames) and not first.frames.equal(other.frames)
     assert first.time.tolist() == [0.5, 0.5]
 
 
-def test_textures_are_cut_from_pictures_of_any_size():
-    pictures = [torch.full((3, *size), 77, dtype=torch.uint8) for size in ((1, 1), (20, 300), (300, 200))]
-    textures = make_textures(pictures, 20, 42, dice())
+def test_textures_are_cut_from_images_of_any_size():
+    images = [torch.full((3, *size), 77, dtype=torch.uint8) for size in ((1, 1), (20, 300), (300, 200))]
+    textures = make_textures(images, 20, 42, rng())
     assert textures.shape == (20, 3, 42, 42) and (textures == 77).flatten(1).all(1).sum() == 17
 
 
@@ -130,7 +130,7 @@ def test_a_model_that_makes_only_midpoints_trains_too(textures):
     [
         ("data.image_size=50", "data.image_size must be a multiple of 32"),
         ("data.root=.", "reads no data.root"),
-        ("data.pictures=.", "holds no pictures"),
+        ("data.pictures=.", "holds no images"),
         ("data.samples_per_epoch=null", "data.samples_per_epoch must be"),
         ("model.name=replknet_nano", "is no frame interpolator"),
     ],
@@ -175,7 +175,7 @@ def test_capturing_a_loss_uses_up_no_random_numbers():
 
 
 def test_large_samples_get_fewer_textures(monkeypatch):
-    def refuse(pictures, count, side, dice):
+    def refuse(images, count, side, rng):
         raise MemoryError(count * side**2)
 
     monkeypatch.setattr("widekernel.training.data.interpolation.samples._VALIDATION_SAMPLES", 2)

@@ -37,8 +37,8 @@ KINDS = [
 def footage(label, count, width, height, seed):
     """Either class has the other's frames, in reverse."""
     frames = [
-        (frame * share).astype(np.uint8)
-        for frame, share in zip(pan(count, 1, width, height, seed), np.geomspace(0.25, 1, count), strict=True)
+        (frame * gain).astype(np.uint8)
+        for frame, gain in zip(pan(count, 1, width, height, seed), np.geomspace(0.25, 1, count), strict=True)
     ]
     return frames if label == "fades in" else frames[::-1]
 
@@ -119,7 +119,7 @@ def test_exported_files_give_the_checkpoints_outputs(best, root, capsys):
     assert got["predictions"][0] == pytest.approx(want["predictions"][0], abs=1e-4)
 
     session, clips = onnxruntime.InferenceSession("model.onnx"), torch.randn(3, 3, 4, 16, 16)
-    # At another size the head's window would cover another share of the map.
+    # At another size the head's window would cover another fraction of the map.
     assert session.get_inputs()[0].shape == ["batch", 3, 4, 16, 16]
     (logits,) = session.run(None, {"images": clips.numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), models.load_model(best)(clips), rtol=1e-4, atol=1e-4)

@@ -58,7 +58,7 @@ def _find(root: Path, name: str) -> Path:
                 return path
     raise FileNotFoundError(
         f"data.root {root} has no {name} or {name}.gz, nor has {_TORCHVISION_FOLDER} in it; "
-        "for your own pictures, add data=folder"
+        "for your own images, add data=folder"
     )
 
 

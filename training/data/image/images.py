@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ....media.image.images import UnreadablePicture
+from ....media.image.images import UnreadableImage
 from ...engine.loaders import Batch, UnreadableSample
 from ..catalogue import StoredImages, make_splits
 from ..class_folders import read_class_folders, read_imagenet
@@ -56,7 +56,7 @@ class PreprocessedImages(Dataset[tuple[Tensor, int]]):
                 image, label = self.images.read(index, self.preprocess.sufficient_side)
             else:
                 image, label = self.images[index]
-        except UnreadablePicture as error:
+        except UnreadableImage as error:
             raise UnreadableSample(str(error)) from error
         return self.preprocess(image), label
 

@@ -1,4 +1,4 @@
-"""How a picture becomes a model's input. The settings are timm's, and are saved in every checkpoint."""
+"""How an image becomes a model's input. The settings are timm's, and are saved in every checkpoint."""
 
 import math
 from functools import partial
@@ -15,7 +15,7 @@ from ....models.checkpoints.records import image_preprocessing
 from ..config import DataConfig
 
 _PILLOW_MODES = {1: "L", 3: "RGB"}
-_SMALL_SIDE = 128  # below it, the detour through a tensor gains next to nothing
+_SMALL_SIDE = 128  # below it, resizing as a tensor is hardly faster
 
 
 def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | None) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | 
     own = image_preprocessing(model, in_chans)
     channels, height, width = own["input_size"]
     if channels not in _PILLOW_MODES:
-        raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) to train on pictures, got {channels}")
+        raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) to train on images, got {channels}")
     return own | {
         "input_size": [channels, config.image_size or height, config.image_size or width],
         "crop_pct": config.crop_pct or own["crop_pct"],
@@ -31,9 +31,9 @@ def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | 
 
 
 class Preprocess:
-    """Resizes and normalises a picture. Given a data config, it augments it at random instead, for training.
+    """Resizes and normalises an image. Given a data config, it augments it at random instead, for training.
 
-    Those stay 8-bit (height, width, channels) until `normalise`, so that a quarter of the bytes leave the workers.
+    Training images stay 8-bit (height, width, channels) until `normalise`, so workers send a quarter of the bytes.
     """
 
     def __init__(self, preprocessing: dict[str, Any], augment: DataConfig | None = None) -> None:
@@ -44,7 +44,7 @@ class Preprocess:
             self.transform = create_transform(**preprocessing)
             return
         area = augment.min_crop_area
-        ratio = max(area, 3 / 4)  # beyond these proportions a crop of that area does not fit a square picture
+        ratio = max(area, 3 / 4)  # beyond these proportions a crop of that area does not fit a square image
         self.sufficient_side = math.ceil(max(size) / math.sqrt(area * ratio))
         self._statistics = torch.tensor([preprocessing["mean"], preprocessing["std"]])[..., None, None]
         self.transform = create_transform(
@@ -64,7 +64,7 @@ class Preprocess:
         return pixels.permute(1, 2, 0) if self.augments else pixels
 
     def normalise(self, batch: Tensor) -> Tensor:
-        """From a stack of what calls gave to the model's input, on the stack's device."""
+        """Turn a stack of this object's results into the model's input, on the stack's device."""
         if not self.augments:
             return batch
         self._statistics = self._statistics.to(batch.device)  # kept there, since each copy would wait for the GPU
@@ -73,7 +73,7 @@ class Preprocess:
 
 
 def _crop_and_resize(crop: RandomResizedCropAndInterpolation, image: Image) -> Image:
-    """What `crop` does. PyTorch's AVX2 code has Pillow's filters, up to rounding, and takes a third of the time."""
+    """The same as `crop`. PyTorch's AVX2 code has Pillow's filters, up to rounding, and takes a third of the time."""
     if not (
         image.mode == "RGB"
         and min(image.size) >= _SMALL_SIDE

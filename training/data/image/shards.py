@@ -18,7 +18,7 @@ from typing import Any
 import yaml
 
 from ....media.files.listing import is_data, walk
-from ....media.image.images import is_picture
+from ....media.image.images import is_image
 from ....ops.runtime import cache
 from ..catalogue import Catalogue, Entry, class_name
 from ..problems import first_few
@@ -29,8 +29,8 @@ logger = logging.getLogger(__name__)
 _CACHED_FROM = 64 * 2**20  # bytes of a shard whose index is worth keeping
 _INDEX_VERSION = 2
 _INFO_FILES = ("_info.json", "info.json", "_info.yaml", "info.yaml")
-_TIMMS_PICTURES = ("jpg", "png", "webp")  # in its order of preference
-_Sample = tuple[str, str, int, int]  # the picture's name, its label, offset and size
+_TIMMS_IMAGES = ("jpg", "png", "webp")  # in its order of preference
+_Sample = tuple[str, str, int, int]  # the image's name, its label, offset and size
 
 
 def read_shards(root: Path, purpose: Purpose) -> Catalogue:
@@ -119,25 +119,25 @@ def _index(shard: str, json_key: str | None) -> tuple[list[_Sample], list[str]]:
                         groups.append({})
                     groups[-1][suffix.lower()], last_key = member, key
                 file.seek(archive.offset)
-                whole = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)  # tarfile takes damage for the end
+                whole = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)  # tarfile mistakes damage for the end
         except tarfile.TarError:
             whole = False
 
         for group in groups:
             # A second dot usually marks a mask or a depth map, as in 1.seg.png.
-            pictures = sorted((suffix for suffix in group if is_picture(f".{suffix}")), key=lambda name: "." in name)
-            picture = next((group[suffix] for suffix in (*_TIMMS_PICTURES, *pictures) if suffix in group), None)
+            images = sorted((suffix for suffix in group if is_image(f".{suffix}")), key=lambda name: "." in name)
+            image = next((group[suffix] for suffix in (*_TIMMS_IMAGES, *images) if suffix in group), None)
             sidecar = group.get("json") if json_key or "cls" not in group else group["cls"]
             label = None
             if sidecar is not None:
                 file.seek(sidecar.offset_data)
                 label = _label(file.read(sidecar.size), None if sidecar is group.get("cls") else json_key or "label")
-            if picture is not None and label is not None:
-                samples.append((picture.name, label, picture.offset_data, picture.size))
-            elif picture is not None:
-                problems.append(f"{picture.name} in {shard} has no label in a .cls file or a .json file beside it")
+            if image is not None and label is not None:
+                samples.append((image.name, label, image.offset_data, image.size))
+            elif image is not None:
+                problems.append(f"{image.name} in {shard} has no label in a .cls file or a .json file beside it")
             elif label is not None and sidecar is not None:
-                problems.append(f"{sidecar.name} in {shard} has no picture beside it")
+                problems.append(f"{sidecar.name} in {shard} has no image beside it")
     if not whole:
         problems.append(f"{shard} is truncated, damaged or no tar file: it ends after {len(samples)} sample(s)")
     return samples, problems

@@ -1,4 +1,4 @@
-"""Noise in place of pictures, to time a model without its data."""
+"""Noise in place of images, to time a model without its data."""
 
 from dataclasses import dataclass
 from typing import ClassVar

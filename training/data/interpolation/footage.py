@@ -15,20 +15,20 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 from ....media.files.listing import walk
-from ....media.image.images import UnreadablePicture, is_picture, read_picture
+from ....media.image.images import UnreadableImage, is_image, read_image
 from ....media.interpolation.cuts import is_cut, thumbnail
 from ....media.video.seeking import VIDEO_SUFFIXES, SeekingReader
 
-# A repeat is told by the largest change in a thumbnail, in 8-bit levels. Lossy codecs do not repeat a frame exactly,
+# Repeats are found by the largest change in a thumbnail, in 8-bit levels. Lossy codecs do not repeat a frame exactly,
 # so a faint change also counts where the frames nearby change far more.
-_NO_CHANGE, _FAINT_CHANGE, _SHARE_OF_NEARBY, _NEARBY = 0.5, 5.0, 0.15, 3
-_UNEVEN = 0.2  # how far the times before and after the middle frame may differ, as a share of the longer
-_SPAN = 64  # the fewest frames worth a thread's task
+_NO_CHANGE, _FAINT_CHANGE, _FRACTION_OF_NEARBY, _NEARBY = 0.5, 5.0, 0.15, 3
+_UNEVEN = 0.2  # how far the times before and after the middle frame may differ, as a fraction of the longer
+_SPAN = 64  # the fewest frames in one thread's task
 _MAX_THREADS = 16
 
 
 class FrameFolder:
-    """Pictures in numeric order, read like a `SeekingReader`."""
+    """Images in numeric order, read like a `SeekingReader`."""
 
     def __init__(self, path: Path, names: list[str]) -> None:
         self.path = path
@@ -55,17 +55,17 @@ class FrameFolder:
 
     def _load(self, index: int) -> Tensor | None:
         try:
-            return pil_to_tensor(read_picture(self.path / self.names[index]))
-        except UnreadablePicture as error:
+            return pil_to_tensor(read_image(self.path / self.names[index]))
+        except UnreadableImage as error:
             self.problems[index] = str(error)
             return None
 
 
 def read_frames(files: Sequence[Path]) -> Tensor:
-    frames = [pil_to_tensor(read_picture(file)) for file in files]
+    frames = [pil_to_tensor(read_image(file)) for file in files]
     for file, frame in zip(files, frames, strict=True):
         if frame.shape != frames[0].shape:
-            raise UnreadablePicture(f"{file} differs in size from {files[0].name}")
+            raise UnreadableImage(f"{file} differs in size from {files[0].name}")
     return torch.stack(frames)
 
 
@@ -83,8 +83,8 @@ def find_sources(root: Path) -> list[Source]:
     sources = []
     for folder, names in walk(root):
         sources += [Source(Path(folder, name)) for name in names if name.lower().endswith(VIDEO_SUFFIXES)]
-        if len(pictures := list(filter(is_picture, names))) >= 3:
-            sources.append(Source(Path(folder), pictures))
+        if len(images := list(filter(is_image, names))) >= 3:
+            sources.append(Source(Path(folder), images))
     return sources
 
 
@@ -138,7 +138,7 @@ class Clip:
         if len(self) <= 2 * gap:
             return np.zeros(0, np.int64)
         nearby = sliding_window_view(np.pad(self.changes, _NEARBY), 2 * _NEARBY + 1).max(1)
-        repeats = self.changes < np.clip(nearby * _SHARE_OF_NEARBY, _NO_CHANGE, _FAINT_CHANGE)
+        repeats = self.changes < np.clip(nearby * _FRACTION_OF_NEARBY, _NO_CHANGE, _FAINT_CHANGE)
         broken = sliding_window_view(repeats | self.cuts, 2 * gap).any(1)  # no change is recorded beside a lost frame
         steps = self.reader.times[gap:] - self.reader.times[:-gap]
         before, after = steps[:-gap], steps[gap:]
@@ -170,7 +170,7 @@ def load_clips(sources: Sequence[Source], memory_budget: int) -> tuple[dict[Path
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     torch_threads = torch.get_num_threads()
-    # Otherwise every thread would start a team of PyTorch's own.
+    # Otherwise every thread would start its own pool of PyTorch threads.
     pool = ThreadPoolExecutor(min(cores, _MAX_THREADS), initializer=torch.set_num_threads, initargs=(1,))
     try:
         clips = [clip for clip in pool.map(open_clip, sources) if clip is not None]

@@ -11,19 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
-from ....media.image.images import UnreadablePicture, list_pictures, read_picture
+from ....media.image.images import UnreadableImage, list_images, read_image
 from ...config.schema import LoaderConfig, require
 from ...engine.loaders import Samples, UnreadableSample
 from ..problems import nothing_left, report_unreadable
 from ..splitting import Purpose
-from .generated_motion import Dice, generate
+from .generated_motion import RandomTensors, generate
 from .textures import make_textures, texture_side
 from .triplets import Triplets, read_triplets
 
 GENERATED = "generated_motion"
 _VALIDATION_SAMPLES, _VALIDATION_SIZE, _VALIDATION_SEED = 64, 128, 20_000_003
-_MOST_PICTURES, _LARGEST_PICTURE = 256, 1280
-_FRAMES_PER_PICTURE = 40  # of footage, whose frames are much alike
+_MOST_IMAGES, _LARGEST_IMAGE = 256, 1280
+_FRAMES_PER_IMAGE = 40  # of footage, whose frames are much alike
 _CROP_TRIES = 3
 
 
@@ -54,8 +54,8 @@ class InterpolationData(LoaderConfig):
 class TrainingCrops:
     """An item is one 8-bit crop of a triplet, (1, 3, 3, S, S), or none where the device is to generate the sample."""
 
-    def __init__(self, triplets: Triplets | None, pictures: Sequence[Tensor], config: InterpolationData) -> None:
-        self.triplets, self.pictures, self.size = triplets, pictures, config.image_size
+    def __init__(self, triplets: Triplets | None, images: Sequence[Tensor], config: InterpolationData) -> None:
+        self.triplets, self.images, self.size = triplets, images, config.image_size
         self.length = config.samples_per_epoch or len(triplets or ())
 
     def __len__(self) -> int:
@@ -94,8 +94,8 @@ class WholeTriplets:
 def read_data(config: InterpolationData, purpose: Purpose) -> dict[str, Any]:
     """The `train`, `validation` and `unreadable` of a task's setup."""
     if config.name == GENERATED and config.root:
-        raise ValueError(f"data={GENERATED} reads no data.root: use data.pictures for pictures, or data=videos")
-    pictures, unreadable = _read_pictures(config.pictures) if config.pictures and purpose == "train" else ([], [])
+        raise ValueError(f"data={GENERATED} reads no data.root: use data.pictures for images, or data=videos")
+    images, unreadable = _read_images(config.pictures) if config.pictures and purpose == "train" else ([], [])
     footage = None
     if config.name == GENERATED:
         validation = _generate_validation()
@@ -104,51 +104,51 @@ def read_data(config: InterpolationData, purpose: Purpose) -> dict[str, Any]:
         footage, validation = splits.train, WholeTriplets(splits.validation)
         unreadable += splits.unreadable
         if footage and config.extra_generated:
-            pictures += _pick_frames(footage)
-    train = TrainingCrops(footage, pictures, config) if purpose == "train" else None
+            images += _pick_frames(footage)
+    train = TrainingCrops(footage, images, config) if purpose == "train" else None
     return {"train": train, "validation": validation, "unreadable": unreadable}
 
 
 def _read(triplets: Triplets, index: int) -> Tensor:
     try:
         return triplets[index]
-    except UnreadablePicture as error:
+    except UnreadableImage as error:
         raise UnreadableSample(str(error)) from error
 
 
 def _generate_validation() -> Samples:
     """The same samples in every run, on textures that training never draws."""
-    dice = Dice(torch.device("cpu"), torch.Generator().manual_seed(_VALIDATION_SEED))
-    textures = make_textures([], _VALIDATION_SAMPLES // 2, texture_side(_VALIDATION_SIZE), dice)
-    samples = generate(textures, _VALIDATION_SAMPLES, _VALIDATION_SIZE, dice, midpoints=True)
+    rng = RandomTensors(torch.device("cpu"), torch.Generator().manual_seed(_VALIDATION_SEED))
+    textures = make_textures([], _VALIDATION_SAMPLES // 2, texture_side(_VALIDATION_SIZE), rng)
+    samples = generate(textures, _VALIDATION_SAMPLES, _VALIDATION_SIZE, rng, midpoints=True)
     return samples.frames.mul(255).round().byte()
 
 
-def _read_pictures(folder: str) -> tuple[list[Tensor], list[str]]:
+def _read_images(folder: str) -> tuple[list[Tensor], list[str]]:
     if not Path(folder).is_dir():
         raise FileNotFoundError(f"data.pictures {folder} is not a folder")
-    files = list_pictures(folder)
-    pictures, problems = [], []
-    for file in sample(files, min(len(files), _MOST_PICTURES)):
+    files = list_images(folder)
+    images, problems = [], []
+    for file in sample(files, min(len(files), _MOST_IMAGES)):
         try:
-            picture = read_picture(file)
-        except UnreadablePicture as error:
+            image = read_image(file)
+        except UnreadableImage as error:
             problems.append(str(error))
             continue
-        picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
-        pictures.append(pil_to_tensor(picture))
-    if not pictures:
-        raise nothing_left(f"data.pictures {folder} holds no pictures", problems)
+        image.thumbnail((_LARGEST_IMAGE, _LARGEST_IMAGE))
+        images.append(pil_to_tensor(image))
+    if not images:
+        raise nothing_left(f"data.pictures {folder} holds no images", problems)
     report_unreadable(problems)
-    return pictures, problems
+    return images, problems
 
 
 def _pick_frames(footage: Triplets) -> list[Tensor]:
-    count = min(len(footage) // _FRAMES_PER_PICTURE, 16) or 1
+    count = min(len(footage) // _FRAMES_PER_IMAGE, 16) or 1
     frames = []
     for index in sample(range(len(footage)), count):
         try:
             frames.append(footage[index][1].clone())
-        except UnreadablePicture:  # training names and counts it
+        except UnreadableImage:  # reported when training reads it
             continue
     return frames

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....media.files.listing import list_entries
 from ..problems import first_few, nothing_left, report_unreadable
-from ..splitting import HELD_OUT_SHARE, Purpose, existing_root, find_split_folders, hold_out
+from ..splitting import HELD_OUT_FRACTION, Purpose, existing_root, find_split_folders, hold_out
 from .footage import Clip, Source, find_sources, load_clips, read_frames
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class ClipTriplets(Triplets):
 
 
 class FileTriplets(Triplets):
-    """Three picture files to an item. Each pattern is a path under `root` in which {} stands for the item's name."""
+    """Three image files to an item. Each pattern is a path under `root` in which {} stands for the item's name."""
 
     def __init__(self, root: Path, patterns: Sequence[str], names: Sequence[str], problems: list[str]) -> None:
         self.root, self.patterns = root, patterns
@@ -149,7 +149,7 @@ def _divide(clips: list[Clip], root: Path) -> tuple[list[tuple[Clip, range]], li
     if len(clips) == 1:
         (clip,) = clips
         middles = clip.middles(1)
-        boundary = int(middles[-max(1, round(len(middles) * HELD_OUT_SHARE))]) - 1
+        boundary = int(middles[-max(1, round(len(middles) * HELD_OUT_FRACTION))]) - 1
         logger.info("%s is the only clip: validating on its frames from %d on", clip.path, boundary)
         return [(clip, range(boundary))], [(clip, range(boundary, len(clip)))]
     names = [clip.path.relative_to(root).as_posix() for clip in clips]

@@ -31,7 +31,7 @@ def check_views(clips: int, crops: int, prefix: str = "") -> None:
 
 @dataclass(frozen=True)
 class ViewReader:
-    """Views stay 8-bit until `normalise`, so that a quarter of the bytes cross from the workers."""
+    """Views stay 8-bit until `normalise`, so that the workers send a quarter of the bytes."""
 
     preprocessing: dict[str, Any]
 

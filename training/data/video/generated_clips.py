@@ -25,7 +25,7 @@ _SLOPE = 0.5  # the most that the path rises or falls for each pixel across
 
 @dataclass(frozen=True)
 class GeneratedClip:
-    """Frame n has the shapes n steps to the left. The picture wraps around, so no place in it is special."""
+    """Frame n has the shapes n steps to the left. The frame wraps around, so position gives no hint of the class."""
 
     seed: int
     label: int

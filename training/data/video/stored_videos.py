@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ....media.files.listing import is_data, list_entries, walk
-from ....media.image.images import is_picture
+from ....media.image.images import is_image
 from ....media.video.seeking import VIDEO_SUFFIXES, SeekingReader
 from ..catalogue import Entry, Medium, PackedNames
 from ..interpolation.footage import FrameFolder
@@ -32,8 +32,8 @@ def is_video(name: str) -> bool:
 
 
 def holds_frames(names: Sequence[str]) -> bool:
-    """Whether a folder with these files is a clip. Pictures beside videos are their previews."""
-    return any(map(is_picture, names)) and not any(map(is_video, names))
+    """Whether a folder with these files is a clip. Images beside videos are their previews."""
+    return any(map(is_image, names)) and not any(map(is_video, names))
 
 
 def is_frame_folder(path: str) -> bool:
@@ -63,18 +63,18 @@ class StoredVideo:
         self.reader: SeekingReader | FrameFolder
         with self._naming_failures():
             if path.is_dir():
-                if not (names := list(filter(is_picture, list_entries(path)[1]))):
+                if not (names := list(filter(is_image, list_entries(path)[1]))):
                     raise ValueError(f"{path} is a folder with no frames")
                 self.reader = FrameFolder(path, names)
                 self.times = np.arange(len(names)) / REFERENCE_RATE
             else:
-                if is_picture(path.name) and not is_video(path.name):  # FFmpeg would show it as one frame
-                    raise ValueError(f"{path} is a picture; for a clip of pictures, name their folder")
+                if is_image(path.name) and not is_video(path.name):  # FFmpeg would show it as one frame
+                    raise ValueError(f"{path} is an image; for a clip of images, name their folder")
                 self.reader = SeekingReader(path)
                 self.times = self.reader.times - self.reader.times[0]
 
     def pick(self, frames: int, stride: int, position: float) -> list[int]:
-        """The frames on show at even times. A video that is too short holds its last frame."""
+        """The frames shown at evenly spaced times. A video that is too short holds its last frame."""
         offsets = np.arange(frames) * stride / REFERENCE_RATE
         start = round(position * max(self.times[-1] - offsets[-1], 0) * REFERENCE_RATE) / REFERENCE_RATE
         # A little late, so that rounded time stamps and 29.97 frames a second do not give the frame before.
@@ -87,7 +87,7 @@ class StoredVideo:
         with self._naming_failures():
             for index, frame in zip(indices, self.reader.frames(indices), strict=True):
                 lost += frame is None and isinstance(self.reader, SeekingReader)
-                if lost > max(1, len(indices) // 2):  # their stand-ins would make a still picture of the clip
+                if lost > max(1, len(indices) // 2):  # their replacements would freeze the clip
                     raise ValueError(f"{self.path} is damaged: most of the frames that its clips need are lost")
                 yield self.reader.read([index])[0] if frame is None else frame
 

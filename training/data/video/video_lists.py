@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from ....media.files.listing import list_entries
-from ....media.image.images import is_picture
+from ....media.image.images import is_image
 from ..catalogue import class_name
 from ..label_lists import Row, parse_list, read_text
 from .stored_videos import CLIP_SUFFIXES, VIDEOS, is_frame_folder, is_video, list_videos
@@ -66,7 +66,7 @@ def _without_frame_count(text: str, frame_folder: str) -> str:
         return text
     if re.fullmatch(r"[\d ]+", found[2]):
         return found[2]
-    frames = sum(map(is_picture, list_entries(frame_folder)[1]))
+    frames = sum(map(is_image, list_entries(frame_folder)[1]))
     return found[2] if abs(int(found[1]) - frames) <= 1 else text  # tools that extract frames differ by one
 
 

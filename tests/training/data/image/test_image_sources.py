@@ -1,4 +1,4 @@
-"""Class folders, label lists, ImageNet's layout and shards. A picture's shade of grey says which one it is."""
+"""Class folders, label lists, ImageNet's layout and shards. An image's shade of grey says which one it is."""
 
 import io
 import json
@@ -42,7 +42,7 @@ def read(configs, caplog):
     return run
 
 
-def picture(shade):
+def png(shade):
     content = io.BytesIO()
     Image.new("L", (8, 8), shade).save(content, "PNG")
     return content.getvalue()
@@ -51,7 +51,7 @@ def picture(shade):
 def write(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(picture(content) if isinstance(content, int) else content)
+        (root / name).write_bytes(png(content) if isinstance(content, int) else content)
     return root
 
 
@@ -64,7 +64,7 @@ def write_shard(path, files):
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w") as archive:
         for name, content in files.items():
-            content = picture(content) if isinstance(content, int) else content
+            content = png(content) if isinstance(content, int) else content
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
@@ -72,7 +72,7 @@ def write_shard(path, files):
 
 
 def samples(shades):
-    return {name: value for i in shades for name, value in ((f"{i}.cls", b"%d" % (i % 2)), (f"{i}.png", picture(i)))}
+    return {name: value for i in shades for name, value in ((f"{i}.cls", b"%d" % (i % 2)), (f"{i}.png", png(i)))}
 
 
 @pytest.mark.parametrize("name", ["val", "valid", "validation", "test", "Val"])
@@ -156,7 +156,7 @@ def test_imagenet_with_unsorted_validation_images_is_refused(read, tmp_path):
         read("imagenet", write(tmp_path, {"train/n01/1.png": 1, "val/2.png": 2}))
 
 
-PICTURES = {"my pets/1.png": 1, "my pets/é, 2.png": 2}
+IMAGES = {"my pets/1.png": 1, "my pets/é, 2.png": 2}
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ PICTURES = {"my pets/1.png": 1, "my pets/é, 2.png": 2}
     ],
 )
 def test_label_lists_as_spreadsheets_save_them(read, tmp_path, text):
-    write(tmp_path, PICTURES | {"labels.csv": text.encode()})
+    write(tmp_path, IMAGES | {"labels.csv": text.encode()})
     splits = read("csv", tmp_path / "labels.csv", for_training=False)
     assert (contents(splits), splits.unreadable) == ([(1, "cat"), (2, "big dog")], [])
 
@@ -195,7 +195,7 @@ def test_bad_rows_are_named_by_line(read, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"", "names no pictures"),
+        (b"", "names no images"),
         (b"1.png\n2.png\n", "has no labels"),
         (b"id,file\n0,1.png\n1,2.png\n", "has no labels"),
         (b"1.png,caf\xe9\n", "line 1 is not UTF-8"),
@@ -220,8 +220,8 @@ def test_lists_that_could_be_misread_are_refused(read, tmp_path, text, message):
     ],
 )
 def test_splits_of_label_lists(read, tmp_path, lists):
-    write(tmp_path, {f"pictures/{i}.png": i for i in range(5)} | lists)
-    splits = read("csv", tmp_path, images=str(tmp_path / "pictures"), label_column="kind")
+    write(tmp_path, {f"images/{i}.png": i for i in range(5)} | lists)
+    splits = read("csv", tmp_path, images=str(tmp_path / "images"), label_column="kind")
     assert (contents(splits, "train"), contents(splits)) == ([(1, "a"), (2, "b")], [(3, "b")])
 
 
@@ -265,11 +265,11 @@ def test_a_label_in_a_nested_field(read, tmp_path):
     assert (contents(splits), len(splits.unreadable)) == ([(0, "4"), (1, "5")], 2)
 
 
-@pytest.mark.parametrize("damage", ["in a picture", "between samples", "header"])
+@pytest.mark.parametrize("damage", ["in an image", "between samples", "header"])
 def test_a_damaged_shard_is_named(read, tmp_path, damage):
     path = write_shard(tmp_path / "a.tar", samples(range(4)))
     whole, third = path.read_bytes(), 2 * 2048
-    cuts = {"in a picture": whole[: third + 1540], "between samples": whole[:third]}
+    cuts = {"in an image": whole[: third + 1540], "between samples": whole[:third]}
     path.write_bytes(cuts.get(damage, whole[:third] + b"x" * 512 + whole[third + 512 :]))
     splits = read("webdataset", tmp_path, for_training=False)
     assert contents(splits) == [(0, "0"), (1, "1")]
@@ -341,7 +341,7 @@ def test_a_misspelt_policy_names_its_key(refusal):
 
 def test_a_messy_folder_trains_and_is_scored_again(quick, tmp_path, capsys):
     files = {f"{label}/{i}.png": 60 * number + i for number, label in enumerate("abc") for i in range(10)}
-    root = write(tmp_path / "my data [é]=1", files | {"a/empty.png": b"", "b/cut.png": picture(7)[:45]})
+    root = write(tmp_path / "my data [é]=1", files | {"a/empty.png": b"", "b/cut.png": png(7)[:45]})
     settings = [*quick, "data=folder", f"data.root={root}", "data.num_workers=0"]
     trained = train([*settings, "output_dir=run"])
     output = capsys.readouterr().out

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 from timm.data import create_transform
-from widekernel.media.image.images import read_picture
+from widekernel.media.image.images import read_image
 from widekernel.training.data.catalogue import Entry, StoredImages
 from widekernel.training.data.config import DataConfig
 from widekernel.training.data.image.images import PreprocessedImages
@@ -50,7 +50,7 @@ def test_only_training_decodes_a_large_jpeg_smaller(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # on its side
     texture(640, 480, grain=80).save(path := tmp_path / "large.jpg", exif=exif, quality=95)
-    stored, whole = StoredImages([Entry(str(path), "a")], {"a": 0}), read_picture(path)
+    stored, whole = StoredImages([Entry(str(path), "a")], {"a": 0}), read_image(path)
     data = PreprocessedImages(stored, Preprocess(settings(), CONFIG))
     assert stored.read(0, data.preprocess.sufficient_side)[0].size == (120, 160)
     assert stored.read(0, 121)[0].size == (240, 320)

@@ -105,7 +105,7 @@ def test_each_gif_is_a_video_and_not_a_frame_of_its_folder(tmp_path):
 
 
 @pytest.mark.parametrize(("rotation", "levels"), [(0, [40, 120, 200]), (90, [200, 120, 40]), (-90, [40, 120, 200])])
-def test_crops_run_along_the_longer_side_of_the_upright_picture(tmp_path, rotation, levels):
+def test_crops_run_along_the_longer_side_of_the_upright_frame(tmp_path, rotation, levels):
     thirds = np.broadcast_to(np.repeat(np.uint8([40, 120, 200]), 32)[:, None], (32, 96, 3)).copy()
     views = READER.even_views(StoredVideo(make_video(tmp_path / "a.mp4", [thirds], rotation=rotation)), 1, 3)
     assert views.shape == (3, 3, 4, 16, 16)
