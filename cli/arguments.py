@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from ..media.files.text import read_text
 from ..media.limits import MAX_IMAGE_SIZE
+from ..training.config.schema import BACKENDS
 
 if TYPE_CHECKING:
     from ..models import TrainedClassifier
@@ -34,9 +36,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_device_arguments(self) -> None:
         self.add_argument("--device", help="cpu, cuda, cuda:N or mps; default: a CUDA GPU if there is one")
-        self.add_argument(
-            "--backend", choices=("auto", "custom", "cudnn", "torch"), default="auto", help="default: auto"
-        )
+        self.add_argument("--backend", choices=BACKENDS, default="auto", help="default: auto")
 
 
 def positive_count(text: str) -> int:
@@ -60,9 +60,4 @@ def open_classifier(options: argparse.Namespace) -> "TrainedClassifier":
 
 
 def _read_names(path: Path) -> list[str]:
-    content = path.read_bytes()
-    try:
-        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; save it as such, with one class name a line") from error
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..media.files.publishing import check_output, published
-from ..media.terminal import printable
+from ..media.terminal import printable, show
 from .arguments import Parser, image_side, positive_count
 
 if TYPE_CHECKING:
@@ -47,11 +47,11 @@ def main(argv: list[str]) -> int:
             classifier.model.requires_grad_(False)  # only the input's gradient is needed
             panels.append(measure_field(classifier, images, title, options.device))
             classifier.model.cpu()
-            print(f"{printable(title)}: {', '.join(panels[-1].describe_squares())}", flush=True)
+            show(f"{printable(title)}: {', '.join(panels[-1].describe_squares())}")
     with published(output, overwrite=options.overwrite) as partial:
         draw_fields(panels).save(partial, "PNG")
     kind = "images" if options.images else "generated images"
-    print(
+    show(
         f"Wrote {output}, from {len(images)} {kind} of {options.size}x{options.size}; "
         f"backends: {', '.join(sorted(backends)) or 'none'}"
     )

@@ -2,7 +2,6 @@
 
 from ..training.config.overrides import describe_settings
 from ..training.config.schema import EvalConfig
-from ..training.evaluate import evaluate
 
 
 def main(argv: list[str]) -> None:
@@ -11,5 +10,7 @@ def main(argv: list[str]) -> None:
         print("       widekernel eval model.name=NAME (checkpoint=FILE | model.pretrained=true) [KEY=VALUE ...]\n")
         print("The data, its batch size and the preprocessing default to those that the checkpoint records.\n")
         print(describe_settings("eval", EvalConfig))
-    else:
-        evaluate(argv)
+        return
+    from ..training.evaluate import evaluate  # late, so that help does not wait for PyTorch, timm and Lightning
+
+    evaluate(argv)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..media.files.publishing import check_output
+from ..media.terminal import show
 from .arguments import Parser, open_classifier
 
 EXAMPLES = """examples:
@@ -26,7 +27,7 @@ def main(argv: list[str]) -> int:
     classifier = open_classifier(options)
     report = export(classifier, output, fixed_size=options.fixed_size, overwrite=options.overwrite)
     description = classifier.description
-    print(
+    show(
         f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB): {description.model_name}, "
         f"{len(description.class_names)} classes, {report.norms_after} of {report.norms_before} BatchNorm layers left"
     )

@@ -17,6 +17,7 @@ from .. import media
 from ..media import limits
 from ..media.image.images import is_image
 from ..media.interpolation import request
+from ..media.terminal import show
 from ..media.video.formats import CODECS, CONTAINERS
 from .arguments import Parser, positive_count
 
@@ -45,7 +46,7 @@ def main(argv: list[str]) -> int:
     with _stopping_cleanly():
         report = _one_image(options) if is_image(options.output) else _video(options)
     if not options.quiet:
-        print(report)
+        show(report)
     return 0
 
 
@@ -115,7 +116,8 @@ def _describe_model(interpolator: "FrameInterpolator") -> str:
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage(), file=sys.stderr)
+        with tqdm.external_write_mode(sys.stderr):
+            show(record.getMessage(), sys.stderr)
 
 
 @contextmanager

@@ -5,7 +5,8 @@ import os
 import select
 import sys
 
-from ..media.terminal import printable_lines
+from .. import __version__
+from ..media.terminal import show
 from ..training.errors import USER_ERRORS, wants_traceback
 
 SUBCOMMANDS = {
@@ -22,7 +23,8 @@ SUBCOMMANDS = {
 
 def _usage() -> str:
     rows = "\n".join(f"  {name:<13}{summary}" for name, summary in SUBCOMMANDS.items())
-    return f"usage: widekernel COMMAND [ARGUMENTS]\n\n{rows}\n\n`widekernel COMMAND --help` lists the arguments."
+    forms = "usage: widekernel COMMAND [ARGUMENTS]\n       widekernel --version"
+    return f"{forms}\n\n{rows}\n\n`widekernel COMMAND --help` lists the arguments."
 
 
 def _reader_left() -> bool:
@@ -44,6 +46,9 @@ def main(argv: list[str] | None = None) -> int:
     if name in ("-h", "--help"):
         print(_usage())
         return 0
+    if name == "--version":
+        print(f"widekernel {__version__}")
+        return 0
     if name not in SUBCOMMANDS:
         print(f"error: unknown command {name!r}; choose from {', '.join(SUBCOMMANDS)}", file=sys.stderr)
         return 2
@@ -61,7 +66,7 @@ def main(argv: list[str] | None = None) -> int:
             return 141  # as if by SIGPIPE
         if wants_traceback():
             raise
-        print(printable_lines(f"error: {error}"), file=sys.stderr)
+        show(f"error: {error}", sys.stderr)
         return 1
 
 

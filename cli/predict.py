@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from tqdm import tqdm
 
 from ..media.files.publishing import check_output, published
 from ..media.files.spreadsheet import write_csv
-from ..media.terminal import printable, printable_lines
+from ..media.terminal import encodable, printable, printable_lines, show
 from .arguments import Parser, open_classifier, positive_count
 
 if TYPE_CHECKING:
@@ -39,16 +40,14 @@ def main(argv: list[str]) -> int:
 
     text = _FORMATS[chosen](_predict(options))
     if output is None:
-        if sys.stdout.isatty():
-            text = printable_lines(text)  # CSV holds names as they are
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="")
+        escape = printable_lines if sys.stdout.isatty() else encodable  # piped CSV holds names as they are
+        print(escape(text, sys.stdout.encoding), end="")
         return 0
     with published(output, overwrite=options.overwrite) as partial:
         # Without the byte order mark, Excel garbles accents.
         encoding = "utf-8-sig" if chosen == "csv" and not text.isascii() else "utf-8"
         partial.write_bytes(text.encode(encoding, "backslashreplace"))
-    print(f"Wrote {output}", file=sys.stderr)
+    show(f"Wrote {output}", sys.stderr)
     return 0
 
 
@@ -57,7 +56,9 @@ def _predict(options: argparse.Namespace) -> list["Prediction"]:
     from ..ops import record_backends, use_backend
     from ..training.predict import find_images, find_videos, predict
 
-    if missing := [name for name in options.inputs if not Path(name).expanduser().exists()]:  # before any download
+    if missing := [
+        name for name in options.inputs if not os.path.exists(os.path.expanduser(name))
+    ]:  # before any download
         raise FileNotFoundError(f"{missing[0]} does not exist")
     classifier = open_classifier(options)
     of_videos = takes_clips(classifier.description.model_name)

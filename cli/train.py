@@ -1,9 +1,8 @@
 """`widekernel train`: trains a model."""
 
+from ..media.terminal import show
 from ..training.config.overrides import describe_settings, split_overrides
 from ..training.config.schema import TrainConfig
-from ..training.sweeps import sweep
-from ..training.train import train
 
 _SWEEP_FLAGS = ("-m", "--multirun")
 
@@ -13,8 +12,12 @@ def main(argv: list[str]) -> None:
     if "-h" in argv or "--help" in argv:
         print("usage: widekernel train [--multirun] model=replknet [KEY=VALUE ...]\n")
         print("With --multirun (-m), KEY=A,B trains once for each value.\n")
-        print(describe_settings("train", TrainConfig, split_overrides(settings)))
-    elif any(flag in argv for flag in _SWEEP_FLAGS):
+        show(describe_settings("train", TrainConfig, split_overrides(settings)))
+        return
+    from ..training.sweeps import sweep  # late, so that help does not wait for PyTorch, timm and Lightning
+    from ..training.train import train
+
+    if any(flag in argv for flag in _SWEEP_FLAGS):
         sweep(settings)
     else:
         train(argv)

@@ -1,6 +1,7 @@
 """Imports run one way, as docs/architecture.md says."""
 
 import ast
+import tomllib
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -38,3 +39,15 @@ def test_no_import_runs_the_wrong_way(folder):
     files = list((ROOT / folder).rglob("*.py"))
     assert files
     assert {file: wrong for file in files if (wrong := imported(file) & FORBIDDEN[folder])} == {}
+
+
+def test_pyproject_lists_every_source_folder():
+    """A wheel silently lacks a folder that is not listed."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
+    found = {
+        ".".join((package, *file.parent.relative_to(ROOT / folder).parts))
+        for package, folder in settings["package-dir"].items()
+        for file in (ROOT / folder).rglob("*.py")
+    }
+    assert set(settings["packages"]) == found
+    assert {file.parent.name for file in ROOT.glob("*/__init__.py")} == set(settings["package-dir"].values())

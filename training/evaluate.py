@@ -15,7 +15,7 @@ from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks
 from .engine.run_folder import RunFolder
 from .engine.run_log import run_log
 from .engine.trainer import build_trainer
-from .tasks.registry import find_task
+from .tasks.registry import find_data_config, find_task
 from .tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _configure(overrides: dict[str, str]) -> EvalConfig:
         task, name, data = defaults.task, defaults.model.name if family else "", {"name": defaults.data.name}
 
     if "data" in overrides:
-        overrides["data"] = find_task(task).data_aliases.get(overrides["data"], overrides["data"])
+        overrides["data"] = find_data_config(task).aliases.get(overrides["data"], overrides["data"])
     root = parse_path("data.root", overrides["data.root"]) if "data.root" in overrides else data.get("root")
     same_data = overrides.get("data", data["name"]) == data["name"] and root == data.get("root")
     inherited = {key: value for key, value in data.items() if same_data or key == "batch_size"}

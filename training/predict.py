@@ -17,8 +17,8 @@ from ..models import TrainedClassifier
 from ..models.devices import true_float32, usable_device
 from ..models.video.clips import takes_clips
 from .data.image.preprocessing import Preprocess
-from .data.video.clip_views import ViewReader, average_views, check_views
-from .data.video.stored_videos import StoredVideo, UnreadableVideo, list_videos
+from .data.video.clip_config import check_views
+from .data.video.clip_views import ViewReader, average_views
 
 PUBLISHED_CLIPS, PUBLISHED_CROPS = 10, 3
 
@@ -40,12 +40,14 @@ def find_images(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 def find_videos(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """The files among `inputs`, and the videos and folders of frames at any depth of its folders."""
+    from .data.video.stored_videos import list_videos  # late, so that images do not need PyAV
+
     return _find(inputs, list_videos, "videos or frames")
 
 
 def _find(inputs: Iterable[str | os.PathLike[str]], list_folder: Callable[[Path], list[Path]], kind: str) -> list[Path]:
     files = []
-    for path in (Path(input).expanduser() for input in inputs):
+    for path in (Path(os.path.expanduser(input)) for input in inputs):
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
         if not (found := list_folder(path) if path.is_dir() else [path]):
@@ -83,7 +85,7 @@ def predict(
     def read(file: Path) -> Tensor | str:
         try:
             return kind.read(file)
-        except (UnreadableImage, UnreadableVideo) as error:
+        except kind.unreadable as error:
             return str(error)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as readers:
@@ -99,6 +101,7 @@ class _Kind(NamedTuple):
     read: Callable[[Path], Tensor]
     classify: Callable[[Tensor], Tensor]  # a stack of what was read, on the model's device
     batch_files: int
+    unreadable: type[Exception]  # what `read` raises for a file to skip
 
 
 def _run(classifier: TrainedClassifier, batch: Tensor) -> Tensor:
@@ -107,10 +110,12 @@ def _run(classifier: TrainedClassifier, batch: Tensor) -> Tensor:
 
 def _for_images(classifier: TrainedClassifier, batch_size: int) -> _Kind:
     preprocess = Preprocess(classifier.description.preprocessing)
-    return _Kind(lambda file: preprocess(read_image(file)), partial(_run, classifier), batch_size)
+    return _Kind(lambda file: preprocess(read_image(file)), partial(_run, classifier), batch_size, UnreadableImage)
 
 
 def _for_videos(classifier: TrainedClassifier, batch_size: int, clips: int | None, crops: int | None) -> _Kind:
+    from .data.video.stored_videos import StoredVideo, UnreadableVideo
+
     preprocessing, validated = classifier.description.preprocessing, classifier.description.data
     clips = validated.get("clips", PUBLISHED_CLIPS) if clips is None else clips
     crops = validated.get("crops", PUBLISHED_CROPS) if crops is None else crops
@@ -120,6 +125,7 @@ def _for_videos(classifier: TrainedClassifier, batch_size: int, clips: int | Non
         lambda file: reader.even_views(StoredVideo(file), clips, crops),
         lambda videos: average_views(partial(_run, classifier), videos, preprocessing, batch_size),
         max(1, batch_size // (clips * crops)),
+        UnreadableVideo,
     )
 
 

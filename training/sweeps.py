@@ -8,6 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from ..media.terminal import show
 from .config.overrides import is_path_key, parse_path, split_overrides
 from .engine.ranks import is_first_rank
 from .tasks.registry import find_task
@@ -34,7 +35,8 @@ def sweep(arguments: Sequence[str]) -> list[dict[str, Any]]:
     if is_first_rank():
         for number, (job, config, metrics) in enumerate(zip(jobs, configs, results, strict=True)):
             monitor = find_task(config.task).monitor
-            print(f"job {number}: {monitor} {metrics[monitor]:.4f} ", *(f"{key}={value}" for key, value in job.items()))
+            settings = "".join(f" {key}={value}" for key, value in job.items())
+            show(f"job {number}: {monitor} {metrics[monitor]:.4f} {settings}")
     return results
 
 

@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import av
 import numpy as np
 from PIL import ExifTags, Image
 
 from ..files.listing import list_entries
 from ..limits import check_size
+from ..pyav import av
 from ..video.clip import Colour
 from ..video.planes import Planes
 from .images import is_image, read_image

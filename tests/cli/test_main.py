@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import widekernel
 from widekernel.cli import info
 from widekernel.cli.main import main
 
@@ -30,3 +31,8 @@ def test_any_other_broken_pipe_is_reported(monkeypatch, capsys):
     monkeypatch.setattr(info, "main", fail)
     assert main(["info"]) == 1
     assert capsys.readouterr().err == "error: the worker has gone\n"
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"widekernel {widekernel.__version__}\n"

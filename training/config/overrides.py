@@ -13,7 +13,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..tasks.registry import TASKS, find_task
+from ..tasks.registry import TASKS, find_data_config
 from .schema import JobConfig
 
 Config = TypeVar("Config", bound=JobConfig)
@@ -72,7 +72,7 @@ def compose(
 def _resolve_data_alias(name: str, overrides: Mapping[str, str]) -> Mapping[str, str]:
     """Lets `data=folder` mean a folder of videos to a video model."""
     data = overrides.get("data", "")
-    if not any(data in task.data_aliases for task in TASKS.values()):
+    if not any(data in task.data_config.aliases for task in TASKS.values()):
         return overrides
     deciding = [f"{key}={overrides[key]}" for key in ("model", "experiment", "task") if key in overrides]
     with hydra.initialize_config_module("widekernel.configs", version_base="1.3"):
@@ -80,11 +80,11 @@ def _resolve_data_alias(name: str, overrides: Mapping[str, str]) -> Mapping[str,
             task = hydra.compose(name, deciding).task
         except HydraException:  # `compose` gets the same error, and explains it
             return overrides
-    return {**overrides, "data": find_task(task).data_aliases.get(data, data)}
+    return {**overrides, "data": find_data_config(task).aliases.get(data, data)}
 
 
 def _data_schema(composed: DictConfig, given: set[str]) -> type:
-    schema = find_task(composed.task).data_config
+    schema = find_data_config(composed.task)
     known = {field.name for field in fields(schema)}
     if foreign := [key for key in composed.data if key not in known and f"data.{key}" not in given]:
         raise ValueError(f"data={composed.data.name} is not for the task {composed.task}, which has no {foreign[0]}")

@@ -1,11 +1,13 @@
-"""The type and the valid range of every setting. Their defaults and meanings are in `configs/`."""
+"""The type and the valid range of every setting. Their defaults and meanings are in `configs/`.
+
+`--help` composes these and each task's `data` keys, so their modules import no PyTorch.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ...models.layers.growth import check_kernel_size
-from ...ops import BACKENDS
+BACKENDS = ("auto", "custom", "cudnn", "torch")  # `ops.BACKENDS`, whose import would load PyTorch
 
 
 def require(valid: bool, key: str, expected: str, value: object) -> None:
@@ -37,6 +39,8 @@ class ModelConfig(WeightsConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.kernel_size is not None:
+            from ...models.layers.growth import check_kernel_size
+
             check_kernel_size(self.kernel_size, "model.kernel_size")
 
 
@@ -46,6 +50,7 @@ class LoaderConfig:
 
     # Taken literally and made absolute. From the command line, they arrive after `__post_init__`.
     path_keys: ClassVar[tuple[str, ...]] = ("root",)
+    aliases: ClassVar[dict[str, str]] = {}  # this task's counterparts of other tasks' `data` files
 
     name: str  # that of its file in configs/data
     root: str | None

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from timm.data import create_transform
-
 from ...media.limits import MAX_IMAGE_SIZE
 from ..config.schema import LoaderConfig, require
 
@@ -61,6 +59,8 @@ class DataConfig(LabelledDataConfig):
 
 
 def _is_policy(policy: str) -> bool:
+    from timm.data import create_transform  # late, so that `--help` does not wait for timm
+
     try:
         create_transform(is_training=True, auto_augment=policy)
     except (AssertionError, ValueError, KeyError, IndexError):

@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...media.files.listing import list_entries
+from ...media.files.text import read_text
 from .catalogue import IMAGES, Catalogue, Entry, Medium, class_name
 from .problems import first_few
 from .splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose
@@ -129,17 +130,6 @@ def _find_lists(root: Path, medium: Medium) -> tuple[Path, Path | None]:
             "; data.root can also name the list itself"
         )
     return root / files[0], None
-
-
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(f'{path}, line {line} is not UTF-8 text: save the list as "CSV UTF-8"') from None
-    if "\0" in text:
-        raise ValueError(f'{path} is not UTF-8 text: save the list as "CSV UTF-8"')
-    return text
 
 
 def _read_table(path: Path, is_sample: Callable[[str], bool]) -> list[tuple[int, list[str]]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -23,7 +24,7 @@ HELD_OUT_FRACTION = 0.1
 def existing_root(root: str | Path | None) -> Path:
     if not root:
         raise ValueError("say where the data is: data.root=PATH")
-    path = Path(root).expanduser()
+    path = Path(os.path.expanduser(root))
     if not path.exists():
         raise FileNotFoundError(f"data.root {path} does not exist")
     return path

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from lightning import Callback, LightningModule, Trainer
 
+from ...media.files.text import read_text
 from ...models import Checkpoint, Description
 from ..config.overrides import flatten, is_path_key
 from ..config.schema import TrainConfig
@@ -44,7 +45,7 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
         return None
 
     try:
-        saved = flatten(yaml.safe_load(folder.config.read_bytes()))
+        saved = flatten(yaml.safe_load(read_text(folder.config)))
     except (AttributeError, yaml.YAMLError) as error:
         raise ValueError(f"cannot resume: {folder.config} is damaged") from error
     given = flatten(asdict(config))

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
-from ...media.terminal import printable_lines
+from ...media.terminal import PrintableFormatter
 
 # About choices made on purpose, or about Lightning's own use of PyTorch.
 _NEEDLESS_WARNINGS = (
@@ -20,17 +20,6 @@ _NEEDLESS_WARNINGS = (
 )
 
 
-class _Printable(logging.Formatter):
-    """Messages hold the names of the user's files and classes."""
-
-    def __init__(self, layout: str, encoding: str | None) -> None:
-        super().__init__(layout)
-        self.encoding = encoding
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable_lines(super().format(record), self.encoding)
-
-
 @contextmanager
 def run_log(silent: bool = False) -> Iterator[Callable[[Path], None]]:
     """Yield a function that names the log file. Earlier messages are buffered, since a refused run gets no folder.
@@ -40,14 +29,14 @@ def run_log(silent: bool = False) -> Iterator[Callable[[Path], None]]:
     logger = logging.getLogger("widekernel")
     held = MemoryHandler(capacity=1)  # keeps everything until it has a target, then passes each message on
     terminal = logging.StreamHandler(sys.stdout)
-    terminal.setFormatter(_Printable("%(message)s", getattr(sys.stdout, "encoding", None)))
+    terminal.setFormatter(PrintableFormatter("%(message)s", getattr(sys.stdout, "encoding", None)))
     terminal.setLevel(logging.ERROR if silent else logging.INFO)
 
     with ExitStack() as stack:
 
         def log_to(path: Path) -> None:
             file = logging.FileHandler(path, encoding="utf-8")
-            file.setFormatter(_Printable("%(asctime)s %(message)s", "utf-8"))
+            file.setFormatter(PrintableFormatter("%(asctime)s %(message)s", "utf-8"))
             stack.callback(file.close)
             held.setTarget(file)
             held.flush()

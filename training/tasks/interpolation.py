@@ -10,8 +10,9 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 from ...models import Checkpoint, Description, SepConvLite
 from ...models.interpolation.interpolators import INTERPOLATORS, is_interpolator
 from ..config.schema import EvalConfig, TrainConfig
+from ..data.interpolation.config import InterpolationData
 from ..data.interpolation.generated_motion import RandomTensors, generate
-from ..data.interpolation.samples import InterpolationData, TrainingCrops, read_data
+from ..data.interpolation.samples import TrainingCrops, read_data
 from ..data.interpolation.textures import make_textures, texture_side
 from ..data.splitting import Purpose
 from ..engine.loaders import Batch

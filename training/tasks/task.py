@@ -52,7 +52,6 @@ class Task(LightningModule):
     monitor: ClassVar[str]  # the score that picks the best checkpoint; higher is better
     data_config: ClassVar[type[LoaderConfig]]
     scoring_defaults: ClassVar[dict[str, Any]] = {}  # `data` keys that evaluation sets unless the user does
-    data_aliases: ClassVar[dict[str, str]] = {}  # this task's counterparts of other tasks' `data` files
 
     @classmethod
     def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:

@@ -28,7 +28,6 @@ _CAMEL_CASE_GAP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 class VideoClassification(Classification):
     name = "video_classification"
     data_config = ClipDataConfig
-    data_aliases: ClassVar[dict[str, str]] = {"folder": "video_folder", "videos": "video_folder", "csv": "video_list"}
     scoring_defaults: ClassVar[dict[str, Any]] = {"image_size": None, "frames": None, "frame_stride": None}
     for_clips = True
 

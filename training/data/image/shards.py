@@ -18,6 +18,7 @@ from typing import Any
 import yaml
 
 from ....media.files.listing import is_data, walk
+from ....media.files.text import decode_text, read_text
 from ....media.image.images import is_image
 from ....ops.runtime import cache
 from ..catalogue import Catalogue, Entry, class_name
@@ -66,8 +67,9 @@ def _find_shards(root: Path) -> tuple[dict[str, list[str]], dict[str, str]]:
         return {"": [str(root)]}, {}
     for info in (root / name for name in _INFO_FILES):
         if info.is_file():
+            text = read_text(info)
             try:
-                splits = (json.loads if info.suffix == ".json" else yaml.safe_load)(info.read_bytes())["splits"]
+                splits = (json.loads if info.suffix == ".json" else yaml.safe_load)(text)["splits"]
                 return (
                     {name: [str(root / file) for file in split["filenames"]] for name, split in splits.items()},
                     {name: split["alt_label"] for name, split in splits.items() if split.get("alt_label")},
@@ -146,7 +148,8 @@ def _index(shard: str, json_key: str | None) -> tuple[list[_Sample], list[str]]:
 def _label(content: bytes, json_key: str | None) -> str | None:
     """Numbers are read as timm reads them: 007 and 7.0 are the class 7, and a negative one marks no label."""
     try:
-        value = content.decode("utf-8-sig") if json_key is None else _field(json.loads(content), json_key)
+        text = decode_text(content, "the label")
+        value = text if json_key is None else _field(json.loads(text), json_key)
     except (ValueError, KeyError, TypeError):
         return None
     if isinstance(value, float) and value.is_integer():

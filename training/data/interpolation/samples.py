@@ -1,10 +1,9 @@
 """The samples that an interpolator trains and is scored on: footage, generated motion, or both."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from random import randint, random, sample
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,43 +11,18 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 from ....media.image.images import UnreadableImage, list_images, read_image
-from ...config.schema import LoaderConfig, require
 from ...engine.loaders import Samples, UnreadableSample
 from ..problems import nothing_left, report_unreadable
 from ..splitting import Purpose
+from .config import GENERATED, InterpolationData
 from .generated_motion import RandomTensors, generate
 from .textures import make_textures, texture_side
 from .triplets import Triplets, read_triplets
 
-GENERATED = "generated_motion"
 _VALIDATION_SAMPLES, _VALIDATION_SIZE, _VALIDATION_SEED = 64, 128, 20_000_003
 _MOST_IMAGES, _LARGEST_IMAGE = 256, 1280
 _FRAMES_PER_IMAGE = 40  # of footage, whose frames are much alike
 _CROP_TRIES = 3
-
-
-@dataclass
-class InterpolationData(LoaderConfig):
-    path_keys: ClassVar[tuple[str, ...]] = ("root", "pictures")
-
-    image_size: int
-    samples_per_epoch: int | None
-    extra_generated: int
-    pictures: str | None
-    frame_gaps: list[int]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        size, samples = self.image_size, self.samples_per_epoch
-        require(32 <= size <= 1024 and size % 32 == 0, "data.image_size", "a multiple of 32 up to 1024", size)
-        valid = self.name != GENERATED if samples is None else samples > 0
-        require(valid, "data.samples_per_epoch", "positive, or null with footage", samples)
-        require(self.extra_generated >= 0, "data.extra_generated", "0 or more", self.extra_generated)
-        require(min(self.frame_gaps, default=0) > 0, "data.frame_gaps", "a list of positive numbers", self.frame_gaps)
-
-    @property
-    def validation_batch_size(self) -> int:
-        return 1  # frames are scored whole, and their sizes differ
 
 
 class TrainingCrops:

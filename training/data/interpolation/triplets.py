@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....media.files.listing import list_entries
+from ....media.files.text import read_text
 from ..problems import first_few, nothing_left, report_unreadable
 from ..splitting import HELD_OUT_FRACTION, Purpose, existing_root, find_split_folders, hold_out
 from .footage import Clip, Source, find_sources, load_clips, read_frames
@@ -171,7 +172,7 @@ def _read_vimeo(root: Path, purpose: Purpose) -> TripletSplits:
     def listed(name: str) -> Triplets:
         if not (root / name).is_file():
             raise FileNotFoundError(f"data.root {root} has no {name}, which Vimeo-90K's layout has beside sequences/")
-        lines = (root / name).read_text("utf-8-sig", errors="replace").replace("\\", "/").splitlines()
+        lines = read_text(root / name).replace("\\", "/").splitlines()
         patterns = [f"sequences/{{}}/im{number}.png" for number in (1, 2, 3)]
         return FileTriplets(root, patterns, [line.strip() for line in lines if line.strip()], problems)
 

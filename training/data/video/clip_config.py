@@ -3,10 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ...config.schema import require
 from ..config import LabelledDataConfig
-from .clip_views import check_views
 
 MAX_FRAMES, MAX_STRIDE = 1024, 1024
+MAX_CLIPS, MAX_CROPS = 100, 9
+
+
+def check_views(clips: int, crops: int, prefix: str = "") -> None:
+    require(0 < clips <= MAX_CLIPS, f"{prefix}clips", f"from 1 to {MAX_CLIPS}", clips)
+    require(0 < crops <= MAX_CROPS, f"{prefix}crops", f"from 1 to {MAX_CROPS}", crops)
 
 
 @dataclass
@@ -14,6 +20,7 @@ class ClipDataConfig(LabelledDataConfig):
     """Keys with a default here are in the files of only some sources."""
 
     path_keys: ClassVar[tuple[str, ...]] = ("root", "videos")
+    aliases: ClassVar[dict[str, str]] = {"folder": "video_folder", "videos": "video_folder", "csv": "video_list"}
 
     frames: int | None
     frame_stride: int | None

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import resized_crop, rgb_to_grayscale
 
-from ...config.schema import require
-
-MAX_CLIPS, MAX_CROPS = 100, 9
+from .clip_config import check_views
 
 Square = tuple[int, int, int]  # top, left, side
 
@@ -22,11 +20,6 @@ class Video(Protocol):
 
     def frames(self, indices: Sequence[int]) -> Iterator[Tensor]:
         """The frames of rising `indices`, as uint8 RGB of one size."""
-
-
-def check_views(clips: int, crops: int, prefix: str = "") -> None:
-    require(0 < clips <= MAX_CLIPS, f"{prefix}clips", f"from 1 to {MAX_CLIPS}", clips)
-    require(0 < crops <= MAX_CROPS, f"{prefix}crops", f"from 1 to {MAX_CROPS}", crops)
 
 
 @dataclass(frozen=True)
@@ -51,6 +44,7 @@ class ViewReader:
 
     def even_views(self, video: Video, clips: int, crops: int) -> Tensor:
         """(clips x crops, channels, frames, height, width): the largest squares, spread along the longer side."""
+        check_views(clips, crops)
 
         def squares(height: int, width: int) -> list[Square]:
             side = min(height, width)

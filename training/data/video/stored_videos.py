@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import av
 import numpy as np
 from torch import Tensor
 
 from ....media.files.listing import is_data, list_entries, walk
 from ....media.image.images import is_image
+from ....media.pyav import av
 from ....media.video.seeking import VIDEO_SUFFIXES, SeekingReader
 from ..catalogue import Entry, Medium, PackedNames
 from ..interpolation.footage import FrameFolder

@@ -8,9 +8,10 @@ import re
 from pathlib import Path
 
 from ....media.files.listing import list_entries
+from ....media.files.text import read_text
 from ....media.image.images import is_image
 from ..catalogue import class_name
-from ..label_lists import Row, parse_list, read_text
+from ..label_lists import Row, parse_list
 from .stored_videos import CLIP_SUFFIXES, VIDEOS, is_frame_folder, is_video, list_videos
 
 _SAMPLED_LINES = 50

@@ -1,0 +1,32 @@
+"""The `data` keys of frame interpolation."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...config.schema import LoaderConfig, require
+
+GENERATED = "generated_motion"
+
+
+@dataclass
+class InterpolationData(LoaderConfig):
+    path_keys: ClassVar[tuple[str, ...]] = ("root", "pictures")
+
+    image_size: int
+    samples_per_epoch: int | None
+    extra_generated: int
+    pictures: str | None
+    frame_gaps: list[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size, samples = self.image_size, self.samples_per_epoch
+        require(32 <= size <= 1024 and size % 32 == 0, "data.image_size", "a multiple of 32 up to 1024", size)
+        valid = self.name != GENERATED if samples is None else samples > 0
+        require(valid, "data.samples_per_epoch", "positive, or null with footage", samples)
+        require(self.extra_generated >= 0, "data.extra_generated", "0 or more", self.extra_generated)
+        require(min(self.frame_gaps, default=0) > 0, "data.frame_gaps", "a list of positive numbers", self.frame_gaps)
+
+    @property
+    def validation_batch_size(self) -> int:
+        return 1  # frames are scored whole, and their sizes differ
