@@ -10,8 +10,6 @@ from widekernel.cli.benchmarks import rows
 from widekernel.cli.benchmarks.cells import Cell, Measurement
 from widekernel.cli.benchmarks.record import write_record
 
-pytest.importorskip("matplotlib")
-
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
@@ -26,16 +24,16 @@ def test_a_failed_measurement_is_named_and_not_drawn(plot, tmp_path):
         wrong = Measurement(milliseconds={"forward": 9.0}, failure="disagrees" if row.name == "K7" else None)
         return Cell(row.name, settings, {"custom": Measurement(milliseconds={"forward": 1.0}), "cudnn": wrong}, {})
 
-    write_record(tmp_path / "record.json", {"device": "Card"}, list(map(cell, rows.select_rows(["kernel-sizes"]))))
+    write_record(tmp_path / "record.json", {"device": "Some GPU"}, list(map(cell, rows.select_rows(["kernel-sizes"]))))
     figure = plot["draw"](json.loads((tmp_path / "record.json").read_text()))
     (axes,) = figure.axes
     assert [[size for size, time in line.get_xydata() if math.isnan(time)] for line in axes.lines] == [[], [7]]
-    assert figure.get_supxlabel().endswith("cuDNN at 7") and axes.get_title("left").startswith("Card")
+    assert figure.get_supxlabel().endswith("cuDNN at 7") and axes.get_title("left").startswith("Some GPU")
 
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [("results/cpu.json", "more than one shape"), ("results/convnext.json", "square"), ("plot.py", "not a record")],
+    [("results/cpu.json", "more than one shape"), ("results/sepconv.json", "square"), ("plot.py", "not a record")],
 )
 def test_other_records_are_refused(plot, tmp_path, capsys, record, message):
     with pytest.raises(SystemExit):

@@ -58,8 +58,6 @@ def emulate(request, tmp_path):
 def run(request, tmp_path):
     if request.param != "gpu":
         return Runner(EmulatedGpu(GPUS[90], reverse=request.param == "falling"), tmp_path)
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     from widekernel.ops.runtime.gpu import gpu_for
 
     device = torch.device("cuda", 0)

@@ -44,12 +44,23 @@ def test_an_impossible_output_is_refused(source, tmp_path, name):
         interpolate_video(source, tmp_path / name, never, overwrite=True)
 
 
-def test_a_read_only_folder_is_refused(source, tmp_path):
+@pytest.fixture
+def ordinary_user():
+    """Root can write anywhere. Permission checks go by the real user ID, so that becomes `nobody`'s."""
+    user = os.getuid()
+    if user == 0:
+        os.setreuid(65534, -1)
+    yield
+    os.setreuid(user, -1)
+
+
+def test_a_read_only_folder_is_refused(source, tmp_path, monkeypatch, ordinary_user):
+    tmp_path.chmod(0o777)
+    monkeypatch.chdir(tmp_path)  # the folders above it are private
     (tmp_path / "locked").mkdir(0o555)
-    if os.access(tmp_path / "locked", os.W_OK):
-        pytest.skip("this user can write anywhere")
+    assert os.access(".", os.W_OK)
     with pytest.raises(PermissionError, match=r"locked/out\.mp4"):
-        interpolate_video(source, tmp_path / "locked/out.mp4", never)
+        interpolate_video(source, "locked/out.mp4", never)
 
 
 def test_names_that_ffmpeg_could_misread(source, tmp_path, monkeypatch):
