@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..errors import InputError
 from ..media.files.publishing import check_output, published
 from ..media.terminal import printable, show
 from .arguments import Parser, image_side, positive_count
@@ -21,6 +22,7 @@ EXAMPLES = """examples:
 The field is how strongly each pixel moves the centre of the last feature map."""
 
 MAX_SAMPLES = 1024
+MIN_SIZE = 2
 
 
 def main(argv: list[str]) -> int:
@@ -29,9 +31,11 @@ def main(argv: list[str]) -> int:
         return options
     output: Path = options.output
     if output.suffix.lower() != ".png":
-        raise ValueError(f"the output {output} must end in .png")
+        raise InputError(f"the output {output} must end in .png")
     if options.samples > MAX_SAMPLES:
-        raise ValueError(f"--samples must be at most {MAX_SAMPLES}, got {options.samples}")
+        raise InputError(f"--samples must be at most {MAX_SAMPLES}, got {options.samples}")
+    if options.size < MIN_SIZE:
+        raise InputError(f"--size must be at least {MIN_SIZE}, got {options.size}")
     for source in [*options.checkpoints, *options.images]:
         check_output(output, Path(source), options.overwrite)
 
@@ -73,7 +77,7 @@ def _open_all(options: argparse.Namespace) -> Iterator[tuple[str, "TrainedClassi
             run = checkpoint.path.parent.parent.name if checkpoint.path.parent.name == "checkpoints" else ""
             yield f"{classifier.description.model_name} ({Path(run, checkpoint.path.name)})", classifier
     if names:
-        raise ValueError(f"--model {names[0]} belongs to no file: give one for each timm or official file, in order")
+        raise InputError(f"--model {names[0]} belongs to no file: give one for each timm or official file, in order")
 
 
 def _parser() -> Parser:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from .. import media
+from ..errors import InputError
 from ..media import limits
 from ..media.image.images import is_image
 from ..media.interpolation import request
@@ -52,13 +53,13 @@ def main(argv: list[str]) -> int:
 
 def _one_image(options: argparse.Namespace) -> str:
     if len(options.inputs) != 2:
-        raise ValueError(
+        raise InputError(
             f"the output {options.output} is one image, which takes two input images; for more frames, name a video "
             f"({', '.join(CONTAINERS)}) or a folder that ends in /"
         )
     for name in _VIDEO_OPTIONS:
         if getattr(options, name) is not None:
-            raise ValueError(
+            raise InputError(
                 f"--{name.replace('_', '-')} needs a video or a folder as the output; for one image, give --time"
             )
     settings: dict[str, Any] = {"time": 0.5 if options.time is None else options.time, "overwrite": options.overwrite}
@@ -71,10 +72,10 @@ def _one_image(options: argparse.Namespace) -> str:
 
 def _video(options: argparse.Namespace) -> str:
     if options.time is not None:
-        raise ValueError(f"--time is for one image between two, and the output {options.output} is no image")
+        raise InputError(f"--time is for one image between two, and the output {options.output} is no image")
     source = options.inputs[0] if len(options.inputs) == 1 else options.inputs
     if isinstance(source, list) and (others := [name for name in source if not is_image(name)]):
-        raise ValueError(f"several inputs must all be images, and {others[0]} is not; give one video at a time")
+        raise InputError(f"several inputs must all be images, and {others[0]} is not; give one video at a time")
     settings = {name: getattr(options, name) for name in (*_VIDEO_OPTIONS, "overwrite")}
     request.check_video_request(source, options.output, **settings)
     interpolator = _interpolator(options)

@@ -7,7 +7,7 @@ import sys
 
 from .. import __version__
 from ..media.terminal import show
-from ..training.errors import USER_ERRORS, wants_traceback
+from ..training.errors import describe, is_user_error, wants_traceback
 
 SUBCOMMANDS = {
     "train": "train a model",
@@ -60,13 +60,13 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    except USER_ERRORS as error:
+    except Exception as error:
         if isinstance(error, BrokenPipeError) and _reader_left():
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more at exit
             return 141  # as if by SIGPIPE
-        if wants_traceback():
+        if wants_traceback() or not is_user_error(error):
             raise
-        show(f"error: {error}", sys.stderr)
+        show(f"error: {describe(error)}", sys.stderr)
         return 1
 
 

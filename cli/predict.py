@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
+from ..errors import InputError
 from ..media.files.publishing import check_output, published
 from ..media.files.spreadsheet import write_csv
 from ..media.terminal import encodable, printable, printable_lines, show
@@ -73,7 +74,7 @@ def _predict(options: argparse.Namespace) -> list["Prediction"]:
                 tqdm.write(f"skipped: {printable(prediction.error)}", sys.stderr)
     unreadable = sum(prediction.error is not None for prediction in predictions)
     if unreadable == len(files):
-        raise ValueError(f"no {noun} could be read")
+        raise InputError(f"no {noun} could be read")
     print(
         f"{noun.title()}s classified by {classifier.description.model_name}: {len(files) - unreadable}, "
         f"unreadable: {unreadable}; backends: {', '.join(sorted(backends)) or 'none'}",

@@ -3,6 +3,8 @@
 from fractions import Fraction
 from pathlib import Path
 
+from ..errors import InputError
+
 MAX_SIDE = 16384
 MAX_PIXELS = 8192 * 8192
 MAX_IMAGE_SIZE = 4096  # the side of a classifier's input
@@ -12,7 +14,7 @@ MAX_RATE = 1000  # Matroska counts in milliseconds
 
 def check_size(path: Path, width: int, height: int) -> None:
     if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
-        raise ValueError(
+        raise InputError(
             f"{path} is {width}x{height}; the limits are {MAX_SIDE} pixels a side and {MAX_PIXELS:,} pixels a frame"
         )
 
@@ -23,10 +25,10 @@ def positive_fraction(name: str, value: Fraction | float | str) -> Fraction:
         # Fraction would spend minutes on writing out 1e999999999.
         number = Fraction(float(value) if isinstance(value, str) and "e" in value.lower() else value)
     except (TypeError, ValueError, OverflowError, ZeroDivisionError):
-        raise ValueError(f"{name} must be a number or a fraction such as 60000/1001, not {value!r}") from None
+        raise InputError(f"{name} must be a number or a fraction such as 60000/1001, not {value!r}") from None
     number = number.limit_denominator(10_000)
     if number <= 0:
-        raise ValueError(f"{name} must be positive, not {value!r}")
+        raise InputError(f"{name} must be positive, not {value!r}")
     return number
 
 

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from torchvision.transforms.functional import to_pil_image
 
 from .. import moves
+from ..errors import InputError
 from ..media.image.images import UnreadableImage, read_image
 from ..media.plots.receptive_fields import Panel
 from ..media.terminal import printable
@@ -34,7 +35,7 @@ def sample_images(inputs: Iterable[str | os.PathLike[str]], count: int, size: in
     shuffled = [files[index] for index in torch.randperm(len(files), generator=torch.Generator().manual_seed(0))]
     images = [ImageOps.fit(image, (size, size)) for image in islice(_readable(shuffled), count)]
     if not images:
-        raise ValueError("no image could be read")
+        raise InputError("no image could be read")
     return images
 
 
@@ -43,11 +44,11 @@ def measure_field(
 ) -> Panel:
     """The field of one model on square images of one size, for `draw_fields`. The model moves to `device`."""
     if takes_clips(classifier.description.model_name):
-        raise ValueError(f"{title} is a video model; the receptive field is measured for image models only")
+        raise InputError(f"{title} is a video model; the receptive field is measured for image models only")
     size = pictures[0].width
     classifier.model.to(usable_device(device))
     if refusal := size_refusal(classifier, (size, size)):
-        raise ValueError(
+        raise InputError(
             f"{title} does not take images of {size}x{size}; try --size {classifier.input_size[-1]}: {refusal}"
         )
     whole = {"input_size": [classifier.input_size[0], size, size], "crop_pct": 1.0}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from ..errors import InputError
 from ..models import read_checkpoint
 from ..models.video.clips import takes_clips
 from ..ops import record_backends, use_backend
@@ -14,7 +15,7 @@ from .engine.loaders import Loaders
 from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks
 from .engine.run_folder import RunFolder
 from .engine.run_log import run_log
-from .engine.trainer import build_trainer
+from .engine.trainer import build_trainer, explaining_lost_workers
 from .tasks.registry import find_data_config, find_task
 from .tasks.task import Task
 
@@ -30,7 +31,8 @@ def score(task: Task, loaders: Loaders, settings: TrainerConfig) -> dict[str, An
     """Run the task's model over the validation split."""
     trainer = build_trainer(settings, logger=False, enable_checkpointing=False)
     start = time.perf_counter()
-    trainer.validate(task, datamodule=loaders, verbose=False)
+    with explaining_lost_workers():
+        trainer.validate(task, datamodule=loaders, verbose=False)
     metrics = task.scores | {"samples_per_second": task.scores["samples"] / (time.perf_counter() - start)}
     return metrics | ({"unreadable": len(loaders.unreadable)} if loaders.unreadable else {})
 
@@ -100,9 +102,9 @@ def _configure(overrides: dict[str, str]) -> EvalConfig:
     config = compose("eval", EvalConfig, chosen | overrides, find_task(task).scoring_defaults | inherited)
 
     if path is None and not config.model.pretrained:
-        raise ValueError(
+        raise InputError(
             "name the weights to score: checkpoint=RUN/checkpoints/best.ckpt, or model.name=NAME model.pretrained=true"
         )
     if not config.model.name:
-        raise ValueError(f"add model.name=NAME: {path or 'model.pretrained=true'} does not say which model it is for")
+        raise InputError(f"add model.name=NAME: {path or 'model.pretrained=true'} does not say which model it is for")
     return config

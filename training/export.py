@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ..errors import InputError, UnavailableError
 from ..media.files.publishing import check_output, published
 from ..models import TrainedClassifier, load_model, merge_for_inference
 from ..models.checkpoints.checkpoint import write_safetensors
@@ -26,11 +27,11 @@ class ExportReport:
 
 def check_format(output: Path, fixed_size: bool) -> None:
     if output.suffix not in SUFFIXES:
-        raise ValueError(f"the output {output} must end in {' or '.join(SUFFIXES)}")
+        raise InputError(f"the output {output} must end in {' or '.join(SUFFIXES)}")
     if output.suffix == ".onnx":
         require_onnx()
     elif fixed_size:
-        raise ValueError(f"--fixed-size is for ONNX graphs, and the output is {output}")
+        raise InputError(f"--fixed-size is for ONNX graphs, and the output is {output}")
 
 
 def export(
@@ -61,5 +62,5 @@ def _write_checked_safetensors(
     with torch.no_grad():
         error = difference(load_model(path).to(input)(input), classifier.model(input))
     if error > TOLERANCE:
-        raise RuntimeError(f"read back, the exported model differs by {error:.1e}, so nothing was written")
+        raise UnavailableError(f"read back, the exported model differs by {error:.1e}, so nothing was written")
     return {tuple(input.shape): error}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import moves
+from ..errors import DivergenceError, InputError
 from ..media.image.images import UnreadableImage, list_images, read_image
 from ..models import TrainedClassifier
 from ..models.devices import true_float32, usable_device
@@ -51,7 +52,7 @@ def _find(inputs: Iterable[str | os.PathLike[str]], list_folder: Callable[[Path]
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
         if not (found := list_folder(path) if path.is_dir() else [path]):
-            raise ValueError(f"the folder {path} holds no {kind}")
+            raise InputError(f"the folder {path} holds no {kind}")
         files += found
     return files
 
@@ -71,13 +72,13 @@ def predict(
     A video model averages `clips` x `crops` views: by default as many as validated it, else the published 10 x 3.
     """
     if top < 1 or batch_size < 1:
-        raise ValueError(f"top and batch_size must be at least 1, got {top} and {batch_size}")
+        raise InputError(f"top and batch_size must be at least 1, got {top} and {batch_size}")
     inputs = [inputs] if isinstance(inputs, (str, os.PathLike)) else inputs
     description = classifier.description
     if takes_clips(description.model_name):
         files, kind = find_videos(inputs), _for_videos(classifier, batch_size, clips, crops)
     elif clips or crops:
-        raise ValueError(f"clips and crops are for video models, and {description.model_name} takes images")
+        raise InputError(f"clips and crops are for video models, and {description.model_name} takes images")
     else:
         files, kind = find_images(inputs), _for_images(classifier, batch_size)
     classifier.model.to(usable_device(device))
@@ -137,7 +138,7 @@ def _rank(
     with torch.no_grad(), true_float32():
         logits = kind.classify(torch.stack(list(samples)).to(next(classifier.model.parameters()).device)).float().cpu()
     if not logits.isfinite().all():
-        raise FloatingPointError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
+        raise DivergenceError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
     names = classifier.description.class_names
     indices = logits.topk(min(top, len(names))).indices
     probabilities = logits.softmax(1).gather(1, indices)

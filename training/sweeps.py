@@ -8,6 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from ..errors import InputError
 from ..media.terminal import show
 from .config.overrides import is_path_key, parse_path, split_overrides
 from .engine.ranks import is_first_rank
@@ -23,7 +24,7 @@ def sweep(arguments: Sequence[str]) -> list[dict[str, Any]]:
     choices = {key: values for key, value in overrides.items() if (values := _swept_values(key, value))}
     combinations = list(itertools.islice(itertools.product(*choices.values()), MAX_JOBS + 1))
     if len(combinations) > MAX_JOBS:
-        raise ValueError(f"the sweep over {', '.join(choices)} has more than {MAX_JOBS} jobs")
+        raise InputError(f"the sweep over {', '.join(choices)} has more than {MAX_JOBS} jobs")
     jobs = [dict(zip(choices, values, strict=True)) for values in combinations]
     parent = parse_path("output_dir", overrides.get("output_dir", "null"))
     # A mistake in the last job's settings shows before the first one runs.
@@ -49,8 +50,8 @@ def _swept_values(key: str, value: str) -> list[str]:
         if not override.is_sweep_override():
             return []
         values = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
-    except HydraException as error:
-        raise ValueError(f"cannot sweep over {key}={value}: {str(error).splitlines()[0]}") from error
+    except (HydraException, ValueError) as error:
+        raise InputError(f"cannot sweep over {key}={value}: {str(error).splitlines()[0]}") from error
     if not values:
-        raise ValueError(f"cannot sweep over {key}={value}: it has no values")
+        raise InputError(f"cannot sweep over {key}={value}: it has no values")
     return values

@@ -11,6 +11,7 @@ from lightning import Callback, Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from ..errors import InputError
 from ..models import load_model, read_checkpoint
 from ..ops import record_backends, use_backend
 from .callbacks.averaging import WeightAverage
@@ -25,7 +26,7 @@ from .engine.resuming import KeepPosition, check_same_classes, checkpoint_to_res
 from .engine.run_folder import RunFolder
 from .engine.run_log import run_log
 from .engine.speed import graph_obstacle
-from .engine.trainer import build_trainer, determinism
+from .engine.trainer import build_trainer, determinism, explaining_lost_workers
 from .evaluate import report, score
 from .tasks.registry import find_task
 from .tasks.task import Task
@@ -44,12 +45,12 @@ def configure_training(overrides: dict[str, str]) -> TrainConfig:
     family = overrides.get("model", "timm")
     named = any(key.lstrip("+") == "model.name" for key in overrides)
     if family != "timm" and not named and not config.model.name.startswith(f"{family}_"):
-        raise ValueError(
+        raise InputError(
             f"model={family} has no effect, since experiment={overrides.get('experiment')} names the model "
             f"{config.model.name}; choose another with model.name=NAME"
         )
     if config.logger.tensorboard and not (find_spec("tensorboard") or find_spec("tensorboardX")):
-        raise ValueError("logger=tensorboard needs TensorBoard: pip install tensorboard")
+        raise InputError("logger=tensorboard needs TensorBoard: pip install tensorboard")
     return config
 
 
@@ -63,6 +64,7 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
         use_backend(config.backend),
         record_backends() as backends,
         determinism(config.trainer.deterministic),
+        explaining_lost_workers(),
         ExitStack() as held,
     ):
         # Check the settings before claiming the folder, so that a corrected command can reuse it.
@@ -83,10 +85,10 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
 def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loaders]:
     on_cuda = uses_cuda(config.trainer)
     if config.trainer.syncs_batchnorm and not on_cuda:
-        raise ValueError("trainer.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for the CPU")
+        raise InputError("trainer.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for the CPU")
     reason = graph_obstacle(config, on_cuda, config.trainer.precision)
     if config.trainer.cuda_graph and reason:
-        raise ValueError(f"cannot use trainer.cuda_graph=true: {reason}")
+        raise InputError(f"cannot use trainer.cuda_graph=true: {reason}")
     weights = resume_from or config.model.checkpoint
     checkpoint = read_checkpoint(weights) if weights else None
     seed_everything(config.seed, verbose=False)

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from ...errors import InputError
+
 
 def check_output(path: Path, source: Path | None = None, overwrite: bool = False) -> None:
     if source is not None and path.exists() and source.exists() and path.samefile(source):
-        raise ValueError(f"the output {path} is the input")
+        raise InputError(f"the output {path} is the input")
     if path.is_dir():
         raise IsADirectoryError(f"the output {path} is a folder")
     if os.path.lexists(path) and not overwrite:

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ... import moves
+from ...errors import InputError
 from ..files.listing import walk
 
 # HEIC is listed so that it is reported where Pillow has no plugin for it.
@@ -23,7 +24,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "JPEG20
 _DAMAGE = (OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, struct.error)
 
 
-class UnreadableImage(ValueError):
+class UnreadableImage(InputError):
     """The message names the file and the cause."""
 
 
@@ -63,7 +64,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # `convert` would clip at 255
         values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
+            raise InputError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
         image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
+from ...errors import InputError
 from ..files.listing import list_entries
 from ..limits import check_size
 from ..pyav import av
@@ -47,7 +48,7 @@ class Still:
 def list_stills(folder: Path) -> list[Path]:
     files = [folder / name for name in list_entries(folder)[1] if is_image(name)]
     if not files:
-        raise ValueError(f"{folder} holds no frames (PNG, JPEG, TIFF or other images)")
+        raise InputError(f"{folder} holds no frames (PNG, JPEG, TIFF or other images)")
     return files
 
 
@@ -58,7 +59,7 @@ def inspect_stills(files: Sequence[Path]) -> Still:
         for file in files[1:]:
             still = _inspect(file)
             if (still.width, still.height) != (clip.width, clip.height):
-                raise ValueError(
+                raise InputError(
                     f"{file} is {still.width}x{still.height}, but {files[0].name} is {clip.width}x{clip.height}"
                 )
             clip = replace(clip, depth=max(clip.depth, still.depth), transparent=clip.transparent or still.transparent)
@@ -89,7 +90,7 @@ def read_still(path: Path) -> Planes:
 def deepest(path: Path) -> int:
     """The bits that an image of this name can hold."""
     if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"the output {path} must end in one of {', '.join(_FORMATS)}")
+        raise InputError(f"the output {path} must end in one of {', '.join(_FORMATS)}")
     return 16 if _FORMATS[path.suffix.lower()][0] in _DEEP else 8
 
 
@@ -115,7 +116,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except (OSError, SyntaxError, StopIteration, Image.DecompressionBombError, av.FFmpegError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ValueError(f"{path} cannot be read as an image: {cause}") from error
+        raise InputError(f"{path} cannot be read as an image: {cause}") from error
 
 
 def _is_deep(image: Image.Image) -> bool:

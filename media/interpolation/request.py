@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
+from ...errors import InputError
 from ..files.publishing import check_output, check_output_folder
 from ..image.stills import deepest, inspect_stills, list_stills
 from ..limits import check_size, frame_rate
@@ -42,13 +43,13 @@ def check_video_request(
         frame_rate("source_fps", source_fps)
     names = [Path(source)] if isinstance(source, str | PathLike) else [Path(name) for name in source]
     if not names:
-        raise ValueError("the list of source images is empty")
+        raise InputError("the list of source images is empty")
 
     target = Path(output)
     if writes_folder(source, output):
         check_output_folder(target)
         if codec is not None or crf is not None:
-            raise ValueError(f"codec and crf are for videos, and the output {target} is a folder of PNG frames")
+            raise InputError(f"codec and crf are for videos, and the output {target} is a folder of PNG frames")
     else:
         for name in names:
             check_output(target, name, overwrite)
@@ -63,12 +64,12 @@ def check_video_request(
         decoder = main_video(container, names[0]).codec_context
         check_size(names[0], decoder.width, decoder.height)
     if source_fps is not None:
-        raise ValueError(f"source_fps is for folders of frames; {source} has its own timestamps")
+        raise InputError(f"source_fps is for folders of frames; {source} has its own timestamps")
 
 
 def check_image_request(first: Name, second: Name, output: Name, *, time: float = 0.5, overwrite: bool = False) -> None:
     if not 0 < time < 1:
-        raise ValueError(f"time must lie strictly between 0 and 1, not {time}")
+        raise InputError(f"time must lie strictly between 0 and 1, not {time}")
     for name in (first, second):
         check_output(Path(output), Path(name), overwrite)
     deepest(Path(output))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
+from ...errors import InputError
 from ..limits import MAX_FACTOR, MAX_RATE, frame_rate, positive_fraction
 from ..video.clip import Timing
 
@@ -25,7 +26,7 @@ def read_choice(factor: Number | None, fps: Number | None, slow: Number | None) 
     choices = {"factor": factor, "fps": fps, "slow": slow}
     given = {name: value for name, value in choices.items() if value is not None} or {"factor": 2}
     if len(given) > 1:
-        raise ValueError(f"give one of factor, fps and slow, not {' and '.join(given)}")
+        raise InputError(f"give one of factor, fps and slow, not {' and '.join(given)}")
     [(name, value)] = given.items()
     if name == "fps":
         number = frame_rate(name, value)
@@ -38,14 +39,14 @@ def read_choice(factor: Number | None, fps: Number | None, slow: Number | None) 
 
 def _check_factor(name: str, value: Number, factor: Fraction) -> None:
     if factor > MAX_FACTOR:
-        raise ValueError(f"{name}={value} makes more than {MAX_FACTOR} frames for each source frame, the limit")
+        raise InputError(f"{name}={value} makes more than {MAX_FACTOR} frames for each source frame, the limit")
     if factor < 1 and name != "fps":
-        raise ValueError(f"{name} must be at least 1, not {value}")
+        raise InputError(f"{name} must be at least 1, not {value}")
 
 
 def _check_rate(name: str, value: Number, rate: Fraction) -> None:
     if rate > MAX_RATE:
-        raise ValueError(f"{name}={value} gives too many frames a second; the limit is {MAX_RATE}")
+        raise InputError(f"{name}={value} gives too many frames a second; the limit is {MAX_RATE}")
 
 
 class Retiming:

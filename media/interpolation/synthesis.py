@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import moves
+from ...errors import InputError
 from ..video.clip import Colour
 from ..video.colour import planes_to_rgb, rgb_to_planes
 from ..video.planes import Planes
@@ -38,10 +39,10 @@ class Synthesiser:
         for pixels in made:
             if not isinstance(pixels, Tensor) or not pixels.is_floating_point() or pixels.shape != shape:
                 found = f"{pixels.dtype} {tuple(pixels.shape)}" if isinstance(pixels, Tensor) else type(pixels).__name__
-                raise ValueError(f"between must return a floating-point tensor shaped {tuple(shape)}, not {found}")
+                raise InputError(f"between must return a floating-point tensor shaped {tuple(shape)}, not {found}")
             planes = rgb_to_planes(pixels, self._colour)
             if not pixels.sum(dtype=torch.float32).isfinite():
-                raise ValueError(f"the frame made between those {place} holds NaN or infinity")
+                raise InputError(f"the frame made between those {place} holds NaN or infinity")
             yield planes
 
     def _rgb(self, planes: Planes) -> Tensor:

@@ -5,6 +5,7 @@ from fractions import Fraction
 from os import PathLike
 from pathlib import Path
 
+from ...errors import InputError
 from ..files.listing import numeric_order
 from ..image.stills import inspect_stills, list_stills, read_still
 from ..limits import frame_rate
@@ -54,7 +55,7 @@ class FolderReader:
         for index, file in enumerate(self.files):
             planes = read_still(file)
             if planes.size != (self.picture.width, self.picture.height):
-                raise ValueError(f"{file} decodes to {planes.size[0]}x{planes.size[1]}, unlike the other frames")
+                raise InputError(f"{file} decodes to {planes.size[0]}x{planes.size[1]}, unlike the other frames")
             yield StoredFrame(planes, index * self.timing.tick, self.timing.tick)
 
 

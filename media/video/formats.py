@@ -5,6 +5,7 @@ from pathlib import Path
 
 import av
 
+from ...errors import InputError
 from ..notices import Notices
 from .clip import BT709, FULL_RANGE, LIMITED_RANGE, RGB, Colour, Picture
 from .planes import CHROMA_STEPS, planar_format
@@ -60,7 +61,7 @@ CODECS = {
 
 def choose_container(path: Path) -> Container:
     if path.suffix.lower() not in CONTAINERS:
-        raise ValueError(f"the output {path} must end in one of {', '.join(CONTAINERS)}")
+        raise InputError(f"the output {path} must end in one of {', '.join(CONTAINERS)}")
     return CONTAINERS[path.suffix.lower()]
 
 
@@ -68,18 +69,18 @@ def choose_codec(path: Path, codec: str | None, depth: int) -> str:
     held = choose_container(path).video
     codec = held[depth > 8] if codec is None else codec
     if codec not in held:
-        raise ValueError(f"codec must be one of {', '.join(held)} for {path}, not {codec!r}")
+        raise InputError(f"codec must be one of {', '.join(held)} for {path}, not {codec!r}")
     if CODECS[codec].encoder not in av.codecs_available:
-        raise ValueError(f"codec {codec} needs {CODECS[codec].encoder}, which this build of PyAV lacks")
+        raise InputError(f"codec {codec} needs {CODECS[codec].encoder}, which this build of PyAV lacks")
     return codec
 
 
 def check_crf(codec: str, crf: int | None) -> None:
     allowed = CODECS[codec].crf
     if crf is not None and allowed is None:
-        raise ValueError(f"codec {codec} takes no crf")
+        raise InputError(f"codec {codec} takes no crf")
     if crf is not None and allowed is not None and crf not in allowed:
-        raise ValueError(f"crf must be a whole number from {allowed[0]} to {allowed[-1]} for {codec}, not {crf!r}")
+        raise InputError(f"crf must be a whole number from {allowed[0]} to {allowed[-1]} for {codec}, not {crf!r}")
 
 
 def choose_colour(codec: str, picture: Picture, notices: Notices) -> tuple[Colour, str]:
@@ -97,7 +98,7 @@ def choose_colour(codec: str, picture: Picture, notices: Notices) -> tuple[Colou
         if planar_format(chroma, depth) in offered
         and (CODECS[codec].odd_sizes or not (picture.height % rows or picture.width % columns))
     ]
-    # Lose no bits, then no chroma, and then spend the least.
+    # Prefer a format that keeps the bit depth, then one that keeps the chroma, then the smallest.
     chroma, depth = min(
         choices, key=lambda choice: (max(colour.depth - choice[1], 0), choice[0] < colour.chroma, *choice)
     )

@@ -11,6 +11,7 @@ import numpy as np
 from av.container import InputContainer
 
 from ... import moves
+from ...errors import InputError
 from .clip import Timing
 
 # Old files have tags that are not UTF-8. PyAV 19 accepts them without this argument, but needs Python 3.12.
@@ -24,16 +25,16 @@ def open_input(path: Path) -> InputContainer:
     except av.FFmpegError as error:
         if isinstance(error, FileNotFoundError | PermissionError):
             raise OSError(error.errno, error.strerror, str(path)) from None
-        raise ValueError(f"{path} is not a video, or is truncated or damaged: {error.strerror}") from error
+        raise InputError(f"{path} is not a video, or is truncated or damaged: {error.strerror}") from error
 
 
 def main_video(container: InputContainer, path: Path) -> av.VideoStream:
     for stream in container.streams.video:
         if not stream.disposition & av.stream.Disposition.attached_pic:
             if stream.codec_context is None:
-                raise ValueError(f"{path} is in a video codec that PyAV cannot decode")
+                raise InputError(f"{path} is in a video codec that PyAV cannot decode")
             return stream
-    raise ValueError(f"{path} holds no video")
+    raise InputError(f"{path} holds no video")
 
 
 def exact(ratio: Any) -> Fraction | None:
@@ -76,9 +77,9 @@ def probe(path: Path) -> Timing:
                     if latest is None or packet.pts > latest:
                         latest, last_length = packet.pts, packet.duration or 0
         except av.FFmpegError as error:
-            raise ValueError(f"{path} is truncated or damaged after {frames} frames: {error.strerror}") from error
+            raise InputError(f"{path} is truncated or damaged after {frames} frames: {error.strerror}") from error
         if not frames:
-            raise ValueError(f"{path} holds no frames")
+            raise InputError(f"{path} holds no frames")
 
         if len(stamps) < frames:  # a bare bitstream
             start = min(stamps, default=0) * tick
@@ -86,7 +87,7 @@ def probe(path: Path) -> Timing:
         else:
             timing = _timing(np.sort(stamps), last_length, tick, rate, exact(stream.average_rate))
         if cut_off or packets < promised or _ends_early(container, stream, packets, timing, file_end):
-            raise ValueError(f"{path} is truncated: it ends after {frames} frames, earlier than its header says")
+            raise InputError(f"{path} is truncated: it ends after {frames} frames, earlier than its header says")
         return timing
 
 

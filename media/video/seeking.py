@@ -13,6 +13,7 @@ import torch
 from av.container import InputContainer
 from torch import Tensor
 
+from ...errors import InputError
 from ..limits import check_size
 from .clip import orientation
 from .colour import to_rgb
@@ -55,7 +56,7 @@ class SeekingReader:
         with closing(self._decode(0)) as decoded:
             _, first = next(decoded, (0, None))
         if first is None:
-            raise ValueError(f"{self.path} holds no frames that can be decoded")
+            raise InputError(f"{self.path} holds no frames that can be decoded")
         self._stored_size = first.width, first.height
         self._transposed, self._flips = orientation(display_matrix(first))
         self.width, self.height = self._stored_size[::-1] if self._transposed else self._stored_size
@@ -128,7 +129,7 @@ class SeekingReader:
                 if packets is not None:
                     yield from packets
                     return
-        raise ValueError(f"{self.path} has changed since it was first read")
+        raise InputError(f"{self.path} has changed since it was first read")
 
     def _packets_from(
         self, container: InputContainer, stream: av.VideoStream, mark: int, keyframe: int
@@ -152,7 +153,7 @@ class SeekingReader:
 
     def _convert(self, frame: av.VideoFrame) -> Tensor:
         if (frame.width, frame.height) != self._stored_size:
-            raise ValueError(f"{self.path} changes size to {frame.width}x{frame.height}")
+            raise InputError(f"{self.path} changes size to {frame.width}x{frame.height}")
         pixels = to_rgb(frame).mul_(255).round_().byte()
         if self._transposed:
             pixels = pixels.transpose(1, 2)

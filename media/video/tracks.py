@@ -10,6 +10,7 @@ import av
 from av.container import InputContainer, OutputContainer
 from av.stream import Stream
 
+from ...errors import InputError
 from ..notices import Notices
 from .formats import Container
 from .probe import main_video
@@ -117,7 +118,7 @@ class Tracks:
     def _add_audio_encoder(self, decoder: av.AudioCodecContext) -> Stream:
         name, channels = self._container.audio_encoder, decoder.layout.nb_channels
         if channels not in _LAYOUTS:
-            raise ValueError(f"{self._source.name} has {channels} audio channels, too many to convert to {name}")
+            raise InputError(f"{self._source.name} has {channels} audio channels, too many to convert to {name}")
         rates = av.Codec(name, "w").audio_rates
         rate = decoder.sample_rate if not rates or decoder.sample_rate in rates else 48000
         stream: Any = self._output.add_stream(name, rate, layout=_LAYOUTS[channels], time_base=Fraction(1, rate))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import av
 
+from ...errors import InputError
 from ..limits import check_size
 from ..notices import Notices
 from .clip import Frame, Picture
@@ -40,7 +41,7 @@ class VideoReader:
         with closing(self._decode()) as frames:
             first = next(frames, None)
         if first is None:
-            raise ValueError(f"{self.path} holds no frames that can be decoded")
+            raise InputError(f"{self.path} holds no frames that can be decoded")
         self.picture = self._describe(first, aspect)
 
     def __iter__(self) -> Generator[Frame, None, None]:
@@ -149,7 +150,7 @@ class VideoReader:
 
     def _checked(self, frame: av.VideoFrame, time: Fraction, duration: Fraction) -> StoredFrame:
         if (frame.width, frame.height) != (self.picture.width, self.picture.height):
-            raise ValueError(
+            raise InputError(
                 f"{self.path} changes size from {self.picture.width}x{self.picture.height} "
                 f"to {frame.width}x{frame.height} at {float(time):.3f} s; split or scale it first"
             )

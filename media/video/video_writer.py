@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import av
 
+from ...errors import InputError
 from ..files.publishing import published
 from ..limits import check_size
 from ..notices import Notices
@@ -54,7 +55,7 @@ class VideoWriter:
         self._container = choose_container(self.path)
         self._codec = choose_codec(self.path, codec, picture.colour.depth)
         if picture.width * picture.height < (fewest := CODECS[self._codec].fewest_pixels):
-            raise ValueError(
+            raise InputError(
                 f"codec {self._codec} needs frames of {fewest} pixels or more, and those for {self.path} are "
                 f"{picture.width}x{picture.height}; choose another"
             )
@@ -89,13 +90,13 @@ class VideoWriter:
     def write(self, frame: Frame) -> None:
         shape = (3, self._picture.height, self._picture.width)
         if frame.pixels.shape != shape:
-            raise ValueError(f"frames for {self.path} must be shaped {shape}, not {tuple(frame.pixels.shape)}")
+            raise InputError(f"frames for {self.path} must be shaped {shape}, not {tuple(frame.pixels.shape)}")
         self.write_stored(StoredFrame(rgb_to_planes(frame.pixels.clamp(0, 1), self.colour), frame.time, frame.duration))
 
     def write_stored(self, frame: StoredFrame) -> None:
         """Write planes that have the size of `picture` and are stored as `colour`."""
         if self._last is not None and frame.time <= self._last:
-            raise ValueError(f"frames for {self.path} must have rising times, but {frame.time} follows {self._last}")
+            raise InputError(f"frames for {self.path} must have rising times, but {frame.time} follows {self._last}")
         stored = frame.planes.to_frame(self.colour)
         self._last = frame.time
         self._last_stamp = max(round((frame.time + self._delay) * self._clock), self._last_stamp + 1)
@@ -113,7 +114,7 @@ class VideoWriter:
             return
         with self._stack, self._naming_the_file():
             if not self.frames:
-                raise ValueError(f"no frames were written to {self.path}")
+                raise InputError(f"no frames were written to {self.path}")
             self._encode(None)
             if self._tracks is not None:
                 self._tracks.advance(None)
@@ -145,7 +146,7 @@ class VideoWriter:
         try:
             encoder.open()
         except av.FFmpegError as error:
-            raise ValueError(
+            raise InputError(
                 f"codec {self._codec} cannot write {picture.width}x{picture.height} {self._pixel_format} at "
                 f"{float(rate):g} frames a second to {self.path}; choose another"
             ) from error
@@ -167,7 +168,7 @@ class VideoWriter:
         try:
             yield
         except av.FFmpegError as error:
-            kind = OSError if isinstance(error, OSError) else ValueError
+            kind = OSError if isinstance(error, OSError) else InputError
             raise kind(f"cannot write {self.path}: {error.strerror}") from error
 
 

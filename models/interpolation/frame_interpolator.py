@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "sepconv_lite"
 HALVINGS = 4  # by a model that makes only midpoints
-_MEMORY_FRACTION = 0.7  # of what is free
-_BRIGHTEST = 4  # video's wildest colours reach 2.2
+_MEMORY_FRACTION = 0.7  # of the free memory
+_BRIGHTEST = 4  # out-of-gamut video converts to RGB values of up to 2.2
 _MAX_PIXELS = 4096 * 4096  # at once: some of PyTorch's CUDA kernels count a feature map's elements in 32 bits
 
 
@@ -90,7 +90,7 @@ class FrameInterpolator:
         # Video can hold colours beyond black and white. Clipping them in the new frames alone would flicker.
         lowest = torch.minimum(start.amin((1, 2, 3), keepdim=True), end.amin((1, 2, 3), keepdim=True)).clamp(max=0)
         highest = torch.maximum(start.amax((1, 2, 3), keepdim=True), end.amax((1, 2, 3), keepdim=True)).clamp(min=1)
-        if self.device.type == "cpu" or not self._range_checked:  # each look would make the host wait for a GPU
+        if self.device.type == "cpu" or not self._range_checked:  # each check makes the host wait for a GPU
             if (highest > _BRIGHTEST).any():
                 raise InputError(f"frames must be scaled to [0, 1], but reach {float(highest.max()):g}")
             self._range_checked = True

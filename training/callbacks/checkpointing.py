@@ -11,6 +11,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from ...errors import DivergenceError
 from ...media.files.publishing import atomic_write
 from ..engine.loaders import Batch
 from ..engine.run_folder import RunFolder
@@ -27,7 +28,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         # An update can ruin the weights before any loss shows it.
         if torch.stack([value.isnan().any().cpu() for value in checkpoint["state_dict"].values()]).any():
-            raise FloatingPointError(
+            raise DivergenceError(
                 f"the weights hold NaN at step {checkpoint['global_step']}; no checkpoint was changed. "
                 "Try a lower optimizer.lr"
             )

@@ -8,6 +8,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from ...errors import DivergenceError
 from ..config.schema import FitConfig
 from ..engine.loaders import Batch
 from ..tasks.task import Task
@@ -74,7 +75,7 @@ class Progress(Callback):
         self._unread = []
         for step, loss in zip(steps, losses, strict=True):
             if not math.isfinite(loss):
-                raise FloatingPointError(
+                raise DivergenceError(
                     f"the training loss is {loss} at step {step}; no checkpoint was changed. Try a lower optimizer.lr"
                 )
         mean = self.config.accumulate_grad_batches * sum(losses) / len(losses)  # Lightning has divided each one

@@ -13,6 +13,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ...errors import InputError
 from ..tasks.registry import TASKS, find_data_config
 from .schema import JobConfig
 
@@ -33,9 +34,9 @@ def split_overrides(arguments: Sequence[str]) -> dict[str, str]:
     for argument in arguments:
         key, separator, value = argument.partition("=")
         if not key or not separator:
-            raise ValueError(f"arguments have the form key=value, got {argument!r}")
+            raise InputError(f"arguments have the form key=value, got {argument!r}")
         if key.lstrip("+").startswith(("hydra.", "hydra/")):  # Hydra would accept it, to no effect
-            raise ValueError(f"{key} has no effect, since Hydra only composes the config; output_dir names the folder")
+            raise InputError(f"{key} has no effect, since Hydra only composes the config; output_dir names the folder")
         overrides[key] = value
     return overrides
 
@@ -56,17 +57,27 @@ def compose(
     defaults = {f"data.{leaf}": value for leaf, value in (data_defaults or {}).items() if f"data.{leaf}" not in given}
     with hydra.initialize_config_module("widekernel.configs", version_base="1.3"):
         try:
-            composed = hydra.compose(name, arguments)
+            composed = _compose(name, arguments)
             structure = OmegaConf.structured(schema)
             structure.data = OmegaConf.structured(_data_schema(composed, given))
             config = cast(Config, OmegaConf.to_object(OmegaConf.merge(structure, composed)))
         except (HydraException, OmegaConfBaseException) as error:
-            raise ValueError(_explain(error, name, arguments)) from error
+            raise InputError(_explain(error, name, arguments)) from error
     for key, value in (defaults | paths).items():
         *groups, leaf = key.split(".")
         if hasattr(group := reduce(getattr, groups, config), leaf):
             setattr(group, leaf, value)
     return config
+
+
+def _compose(name: str, arguments: list[str]) -> DictConfig:
+    try:
+        return hydra.compose(name, arguments)
+    except ValueError as error:  # Hydra's error for a group's option that is no name, as in data=null
+        if isinstance(error, OmegaConfBaseException):
+            raise
+        groups = [argument for argument in arguments if argument.partition("=")[0].lstrip("+") in _GROUPS]
+        raise InputError(f"cannot use {' '.join(groups or arguments)}: {error}") from error
 
 
 def _resolve_data_alias(name: str, overrides: Mapping[str, str]) -> Mapping[str, str]:
@@ -77,7 +88,7 @@ def _resolve_data_alias(name: str, overrides: Mapping[str, str]) -> Mapping[str,
     deciding = [f"{key}={overrides[key]}" for key in ("model", "experiment", "task") if key in overrides]
     with hydra.initialize_config_module("widekernel.configs", version_base="1.3"):
         try:
-            task = hydra.compose(name, deciding).task
+            task = _compose(name, deciding).task
         except HydraException:  # `compose` gets the same error, and explains it
             return overrides
     return {**overrides, "data": find_data_config(task).aliases.get(data, data)}
@@ -87,7 +98,7 @@ def _data_schema(composed: DictConfig, given: set[str]) -> type:
     schema = find_data_config(composed.task)
     known = {field.name for field in fields(schema)}
     if foreign := [key for key in composed.data if key not in known and f"data.{key}" not in given]:
-        raise ValueError(f"data={composed.data.name} is not for the task {composed.task}, which has no {foreign[0]}")
+        raise InputError(f"data={composed.data.name} is not for the task {composed.task}, which has no {foreign[0]}")
     return schema
 
 
@@ -106,7 +117,7 @@ def parse_path(key: str, value: str) -> str | None:
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # quoted as Hydra would need
         value = value[1:-1]
     if not value:
-        raise ValueError(f"{key} is empty; give a path")
+        raise InputError(f"{key} is empty; give a path")
     return os.path.abspath(os.path.expanduser(value))
 
 
@@ -117,7 +128,7 @@ def _explain(error: Exception, name: str, arguments: Sequence[str]) -> str:
         return f"unknown {group} {option!r}; choose from {', '.join(error.options)}"
     groups = _GROUPS if name == "train" else ("data",)
     try:
-        chosen = hydra.compose(name, [argument for argument in arguments if argument.partition("=")[0] in groups])
+        chosen = _compose(name, [argument for argument in arguments if argument.partition("=")[0] in groups])
     except HydraException:
         chosen = hydra.compose(name)
     defaults = cast(dict, OmegaConf.to_container(chosen))

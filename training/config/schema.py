@@ -4,15 +4,18 @@
 """
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
+
+from ...errors import InputError
 
 BACKENDS = ("auto", "custom", "cudnn", "torch")  # `ops.BACKENDS`, whose import would load PyTorch
 
 
 def require(valid: bool, key: str, expected: str, value: object) -> None:
     if not valid:
-        raise ValueError(f"{key} must be {expected}, got {value!r}")
+        raise InputError(f"{key} must be {expected}, got {value!r}")
 
 
 @dataclass
@@ -26,7 +29,12 @@ class WeightsConfig:
     def __post_init__(self) -> None:
         for key, reason in (("num_classes", "the data decides it"), ("features_only", "training needs the logits")):
             if key in self.arguments:
-                raise ValueError(f"model.arguments.{key} cannot be set: {reason}")
+                raise InputError(f"model.arguments.{key} cannot be set: {reason}")
+        # timm builds a model with these, which then fails in its first step.
+        require(self.arguments.get("global_pool") != "", "model.arguments.global_pool", "a kind of pooling", "")
+        for key, rate in self.arguments.items():
+            if re.fullmatch(r"\w*drop\w*_rate", key) and isinstance(rate, int | float):
+                require(0 <= rate <= 1, f"model.arguments.{key}", "in [0, 1]", rate)
 
 
 @dataclass
@@ -98,6 +106,7 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "optimizer.lr", "positive", self.lr)
+        require(self.lr <= 1e36, "optimizer.lr", "small enough for float32", self.lr)
         require(self.weight_decay >= 0, "optimizer.weight_decay", "0 or more", self.weight_decay)
         require(0 <= self.warmup_fraction < 1, "optimizer.warmup_fraction", "in [0, 1)", self.warmup_fraction)
         require(0 <= self.label_smoothing < 1, "optimizer.label_smoothing", "in [0, 1)", self.label_smoothing)

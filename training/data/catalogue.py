@@ -14,6 +14,7 @@ import numpy as np
 from PIL.Image import Image
 
 from ... import moves
+from ...errors import InputError
 from ...media.files.listing import numeric_order
 from ...media.image.images import UnreadableImage, is_image, read_image
 from .labelled import LabelledImages, Splits
@@ -130,7 +131,7 @@ def make_splits(
     labels = {entry.label for entries in (train, validation or ()) for entry in entries}
     names = sorted(labels, key=numeric_order) if class_names is None else list(class_names)
     if unknown := labels - set(names):
-        raise ValueError(
+        raise InputError(
             f"data.root {root} has {len(unknown)} class(es) that the model does not know: "
             f"{first_few(sorted(unknown, key=numeric_order))}; it knows {first_few(names)}"
         )
@@ -162,7 +163,7 @@ def _hold_out(entries: list[Entry], root: Path, samples: str) -> tuple[list[Entr
         names = [entries[index].member or os.path.basename(entries[index].path) for index in indices]
         held.update(indices[position] for position in hold_out(names))
     if not held:
-        raise ValueError(f"data.root {root} has no validation split, and no class with two {samples} to make one from")
+        raise InputError(f"data.root {root} has no validation split, and no class with two {samples} to make one from")
     logger.info(
         "%s has no validation split: holding out a tenth of each class (%d of %d %s), with a fixed seed",
         *(root, len(held), len(entries), samples),
@@ -174,7 +175,7 @@ def _check_classes(train: list[Entry], validation: list[Entry], root: Path, samp
     trained, scored = ({entry.label for entry in entries} for entries in (train, validation))
     untrained = first_few(sorted(scored - trained, key=numeric_order))
     if not trained & scored:
-        raise ValueError(f"data.root {root}: none of the validation classes has training {samples}: {untrained}")
+        raise InputError(f"data.root {root}: none of the validation classes has training {samples}: {untrained}")
     if untrained:
         logger.warning("classes with validation %s but none to train on: %s", samples, untrained)
     spellings = defaultdict(list)

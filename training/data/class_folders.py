@@ -8,6 +8,7 @@ from pathlib import Path
 
 from timm.data.readers.reader_image_folder import find_images_and_targets
 
+from ...errors import InputError
 from ...media.files.listing import is_data, list_entries, walk
 from ...media.image.images import IMAGE_SUFFIXES
 from .catalogue import IMAGES, Catalogue, Entry, Medium, class_name
@@ -30,7 +31,7 @@ def read_imagenet(root: Path, purpose: Purpose) -> Catalogue:
     if (root / "ILSVRC/Data/CLS-LOC").is_dir():  # as Kaggle's archive unpacks
         root /= "ILSVRC/Data/CLS-LOC"
     if (validation := root / "val").is_dir() and not list_entries(validation)[0]:
-        raise ValueError(f"{validation} has no class folders: sort its images into a folder per synset, as in train/")
+        raise InputError(f"{validation} has no class folders: sort its images into a folder per synset, as in train/")
     return _read(root, purpose, _list_with_timm, IMAGES)
 
 
@@ -38,7 +39,7 @@ def _read(
     root: Path, purpose: Purpose, list_split: Callable[[Path, Catalogue], list[Entry]], medium: Medium
 ) -> Catalogue:
     if not root.is_dir():
-        raise ValueError(f"data.root {root} is a file, not a folder of classes; a label list needs data=csv")
+        raise InputError(f"data.root {root} is a file, not a folder of classes; a label list needs data=csv")
     train, validation = find_split_folders(root)
     if train and not validation and _is_a_class(train, medium):
         logger.info("%s has no class folders, so it is taken for a class", train)
@@ -47,7 +48,7 @@ def _read(
         logger.warning("%s has no class folders, so it cannot be scored", validation)
         validation = None
     if validation and not train and purpose == "train":
-        raise ValueError(f"data.root {root} has {validation.name}/ but no train/")
+        raise InputError(f"data.root {root} has {validation.name}/ but no train/")
     catalogue = Catalogue(root, medium=medium)
     if purpose == "train" or not validation:
         catalogue.train = list_split(train or root, catalogue)
@@ -73,7 +74,7 @@ def _list_classes(folder: Path, catalogue: Catalogue) -> list[Entry]:
     medium, noun = catalogue.medium, catalogue.medium.noun
     if loose := list(filter(medium.is_sample, files)):
         if not classes:
-            raise ValueError(f"{folder} has {len(loose)} {noun}(s) but no class folders: {_HINT}")
+            raise InputError(f"{folder} has {len(loose)} {noun}(s) but no class folders: {_HINT}")
         logger.warning("%s: leaving out %d %s(s) in no class folder: %s", folder, len(loose), noun, first_few(loose))
     if len(classes) > 1 and all(_names_a_split(name) and list_entries(folder / name)[0] for name in classes):
         logger.warning(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from ...errors import InputError
 from ...media.files.listing import list_entries
 from ...media.files.text import read_text
 from .catalogue import IMAGES, Catalogue, Entry, Medium, class_name
@@ -72,7 +73,7 @@ def parse_list(path: Path, label_column: str | None = None, medium: Medium = IMA
     table = _read_table(path, is_sample)
     start = next((index for index, (_, cells) in enumerate(table) if any(map(is_sample, cells))), None)
     if start is None:
-        raise ValueError(
+        raise InputError(
             f"{path} names no {medium.noun}s: each row needs a file name such as {medium.example}, and a label"
         )
     sample = [cells for _, cells in table[start : start + _SAMPLED_ROWS]]
@@ -92,7 +93,7 @@ def parse_list(path: Path, label_column: str | None = None, medium: Medium = IMA
     body = [(line, cells) for line, cells in table[start:] if cells != header]
     width = len(header) if header else min((len(cells) for _, cells in body if len(cells) > 1), default=1)
     if ragged := next(((line, cells) for line, cells in body if len(cells) > max(width, path_column + 1)), None):
-        raise ValueError(
+        raise InputError(
             f"{path}, line {ragged[0]} has {len(ragged[1])} cells where other rows have {width}: "
             "put quotes around a path or label that holds the separator, and a heading over each column"
         )
@@ -125,7 +126,7 @@ def _find_lists(root: Path, medium: Medium) -> tuple[Path, Path | None]:
     if train:
         return train, validation
     if len(files) != 1:
-        raise ValueError(
+        raise InputError(
             f"data.root {root} must hold train.csv or a single label list, but has {first_few(files) or 'no .csv file'}"
             "; data.root can also name the list itself"
         )
@@ -150,7 +151,7 @@ def _read_table(path: Path, is_sample: Callable[[str], bool]) -> list[tuple[int,
                 line = reader.line_num + 1
         except csv.Error as error:
             if limit is None:
-                raise ValueError(f"{path}, line {line} cannot be read as CSV; is a quote unclosed? {error}") from error
+                raise InputError(f"{path}, line {line} cannot be read as CSV; is a quote unclosed? {error}") from error
         return table
 
     def fit(delimiter: str) -> int:
@@ -159,7 +160,7 @@ def _read_table(path: Path, is_sample: Callable[[str], bool]) -> list[tuple[int,
     table = rows(max(_DELIMITERS, key=fit), None)
     for line, cells in table:
         if any("\n" in cell and any(map(is_sample, re.split(f"[\r\n{_DELIMITERS}]", cell))) for cell in cells):
-            raise ValueError(f"{path}, line {line} opens a quote that runs over the rows below it")
+            raise InputError(f"{path}, line {line} opens a quote that runs over the rows below it")
     return table
 
 
@@ -173,24 +174,24 @@ def _label_column(
             return folded.index(chosen.casefold())
         if chosen.isdecimal() and 1 <= int(chosen) <= len(headings):
             return int(chosen) - 1
-        raise ValueError(f"{path} has no data.label_column {chosen!r}: {columns}")
+        raise InputError(f"{path} has no data.label_column {chosen!r}: {columns}")
     named = next(([i for i in others if headings[i] == name] for name in _LABEL_HEADINGS if name in headings), [])
     candidates = named or [column for column in others if not header or headings[column] not in _ROW_NUMBER_HEADINGS]
     if len(candidates) > 1:
-        raise ValueError(f"{path}: say which column holds the labels with data.label_column=NAME_OR_NUMBER; {columns}")
+        raise InputError(f"{path}: say which column holds the labels with data.label_column=NAME_OR_NUMBER; {columns}")
     return candidates[0] if candidates else None
 
 
 def _divide(path: Path, rows: list[Row], medium: Medium) -> tuple[list[Row], list[Row] | None]:
     if not any(row.label for row in rows):
-        raise ValueError(
+        raise InputError(
             f"{path} has no labels: each row needs a {medium.noun}'s path, a comma or semicolon, and a label"
         )
     if not any(row.split for row in rows):
         return rows, None
     for row in rows:
         if row.path and row.split not in (*TRAIN_NAMES, *VALIDATION_NAMES):
-            raise ValueError(f"{path}, line {row.line}: the split must be train, val or test, not {row.split!r}")
+            raise InputError(f"{path}, line {row.line}: the split must be train, val or test, not {row.split!r}")
     present = {row.split for row in rows}
     # val, valid and validation are one split, and test serves only without it.
     scored = next((names for names in (VALIDATION_NAMES[:3], VALIDATION_NAMES[3:]) if present & set(names)), ())
@@ -215,7 +216,7 @@ def _entries(path: Path, rows: list[Row], images: str | None, catalogue: Catalog
             catalogue.problems.append(f"{where}: there is no file {row.path} in {folder}{hint}")
         elif (earlier := seen.setdefault(file, row)) is not row:
             if earlier.label != row.label:
-                raise ValueError(f"{where} labels {row.path} {row.label!r}, but line {earlier.line} {earlier.label!r}")
+                raise InputError(f"{where} labels {row.path} {row.label!r}, but line {earlier.line} {earlier.label!r}")
             repeats += 1
         elif catalogue.usable(file):
             entries.append(Entry(file, row.label))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from ...errors import InputError
 from ...media.terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -21,9 +22,9 @@ def report_unreadable(problems: Sequence[str]) -> None:
         logger.warning("  and %d more, named in the run's log", len(problems) - _SHOWN)
 
 
-def nothing_left(what: str, problems: Sequence[str]) -> ValueError:
+def nothing_left(what: str, problems: Sequence[str]) -> InputError:
     cause = f"; {len(problems)} file(s) cannot be read, such as: {printable(problems[0])}" if problems else ""
-    return ValueError(what + cause)
+    return InputError(what + cause)
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from ... import moves
+from ...errors import InputError
 from ...media.files.listing import list_entries
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ HELD_OUT_FRACTION = 0.1
 
 def existing_root(root: str | Path | None) -> Path:
     if not root:
-        raise ValueError("say where the data is: data.root=PATH")
+        raise InputError("say where the data is: data.root=PATH")
     path = Path(os.path.expanduser(root))
     if not path.exists():
         raise FileNotFoundError(f"data.root {path} does not exist")

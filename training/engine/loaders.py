@@ -13,8 +13,10 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from ...errors import InputError
 from ...media.terminal import printable
 from ..config.schema import LoaderConfig
+from ..errors import USER_ERRORS
 from .seeding import seed_batch, seed_host
 
 logger = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ class Samples(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class UnreadableSample(ValueError):
+class UnreadableSample(InputError):
     """A data set raises this, with the file's name, for a sample that the run can skip."""
 
 
@@ -87,7 +89,7 @@ class _BatchReader(Dataset[Any]):
         unreadable: list[str] = []
         try:
             read = [sample for index, seed in draws.tolist() for sample in self._read(index, seed, unreadable)]
-        except (ValueError, OSError) as error:  # raised in a worker, its message would gain a traceback
+        except USER_ERRORS as error:  # raised in a worker, its message would gain a traceback
             return error
         return default_collate(read) if read else [], unreadable
 
@@ -101,7 +103,7 @@ class _BatchReader(Dataset[Any]):
                 unreadable.append(str(error))
                 if not self.replace_unreadable:
                     return []
-        raise ValueError(f"none of the {count} training samples can be read; the first: {unreadable[0]}")
+        raise InputError(f"none of the {count} training samples can be read; the first: {unreadable[0]}")
 
 
 def _identity(batch: Any) -> Any:
@@ -135,7 +137,7 @@ class Loaders(LightningDataModule):
         super().__init__()
         for split, samples in (("training", train), ("validation", validation)):
             if samples is not None and len(samples) == 0:
-                raise ValueError(f"data={config.name} has no {split} samples")
+                raise InputError(f"data={config.name} has no {split} samples")
         if preload and train is not None:
             _check_preload_size(train)
         self.train_set = train
@@ -250,7 +252,7 @@ def _check_preload_size(samples: Samples) -> None:
     count = getattr(samples, "period", None) or len(samples)
     size = count * sum(part.nbytes for part in tree_leaves(first[0]))
     if size > PRELOAD_LIMIT:
-        raise ValueError(
+        raise InputError(
             f"augmentation.preload=true would keep {size / 2**30:.1f} GiB on the device, "
             f"and the limit is {PRELOAD_LIMIT // 2**30} GiB"
         )

@@ -8,6 +8,7 @@ from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.optim import Optimizer
 
+from ...errors import InputError
 from ...models.image.classifier import classifier_heads
 from ..config.schema import OptimizerConfig, TrainConfig
 
@@ -15,13 +16,13 @@ from ..config.schema import OptimizerConfig, TrainConfig
 def check_optimizer(name: str) -> None:
     """Raise now if timm's optimizer of this name is not going to train."""
     if name not in (names := list_optimizers()):
-        raise ValueError(f"unknown optimizer.name {name!r}; timm has {', '.join(map(str, names))}")
+        raise InputError(f"unknown optimizer.name {name!r}; timm has {', '.join(map(str, names))}")
     if get_optimizer_info(name).second_order:
-        raise ValueError(f"cannot use optimizer.name={name}: it needs second derivatives of the loss")
+        raise InputError(f"cannot use optimizer.name={name}: it needs second derivatives of the loss")
     try:
         get_optimizer_class(name)
     except (AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use optimizer.name={name}: {error}") from error
+        raise InputError(f"cannot use optimizer.name={name}: {error}") from error
 
 
 def prepare_model(model: Any, config: TrainConfig) -> None:
@@ -33,10 +34,10 @@ def prepare_model(model: Any, config: TrainConfig) -> None:
         try:
             model.set_grad_checkpointing(True)
         except (AssertionError, AttributeError, NotImplementedError) as error:
-            raise ValueError(f"{config.model.name} does not support model.grad_checkpointing=true") from error
+            raise InputError(f"{config.model.name} does not support model.grad_checkpointing=true") from error
     if config.model.freeze_backbone:
         if not hasattr(model, "get_classifier"):
-            raise ValueError(f"model.freeze_backbone=true needs a classifier, and {config.model.name} has none")
+            raise InputError(f"model.freeze_backbone=true needs a classifier, and {config.model.name} has none")
         model.requires_grad_(False).eval()  # or BatchNorm's statistics would still move
         for head in classifier_heads(model):
             head.requires_grad_(True).train()

@@ -17,8 +17,9 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
+from ...errors import InputError, UnavailableError
 from ..config.schema import JobConfig, TrainerConfig
-from ..errors import USER_ERRORS, wants_traceback
+from ..errors import is_user_error, wants_traceback
 
 Config = TypeVar("Config", bound=JobConfig)
 Result = TypeVar("Result")
@@ -51,12 +52,12 @@ def run_on_ranks(job: Callable[[Config], Result], config: Config) -> Result:
         _adopt_layout(settings, environment.world_size())
         return job(config)
     if settings.num_nodes > 1:
-        raise ValueError(f"trainer.num_nodes={settings.num_nodes} needs torchrun or SLURM's srun to start the ranks")
+        raise InputError(f"trainer.num_nodes={settings.num_nodes} needs torchrun or SLURM's srun to start the ranks")
     gpus = torch.cuda.device_count() if uses_cuda(settings) else 0
     if settings.devices == -1:
         settings.devices = max(gpus, 1)
     if 0 < gpus < settings.devices:
-        raise ValueError(f"trainer.devices={settings.devices}, but this machine has {gpus} GPU{'s' * (gpus > 1)}")
+        raise InputError(f"trainer.devices={settings.devices}, but this machine has {gpus} GPU{'s' * (gpus > 1)}")
     return job(config) if settings.devices == 1 else _start_ranks(job, config)
 
 
@@ -76,7 +77,9 @@ def on_first_rank(trainer: Trainer, action: Callable[[], Result]) -> Result:
     if trainer.is_global_zero:
         try:
             outcome = action()
-        except USER_ERRORS as error:
+        except Exception as error:
+            if not is_user_error(error):
+                raise
             outcome = error
     outcome = trainer.strategy.broadcast(outcome)
     if isinstance(outcome, Exception):
@@ -88,7 +91,7 @@ def _adopt_layout(settings: TrainerConfig, ranks: int) -> None:
     devices = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks // int(os.environ["SLURM_STEP_NUM_NODES"]))
     for key, started in (("devices", devices), ("num_nodes", ranks // devices)):
         if (given := getattr(settings, key)) not in (-1, 1, started):
-            raise ValueError(f"trainer.{key}={given}, but the launcher started {ranks} ranks, {devices} on each node")
+            raise InputError(f"trainer.{key}={given}, but the launcher started {ranks} ranks, {devices} on each node")
         setattr(settings, key, started)
 
 
@@ -109,8 +112,13 @@ def _start_ranks(job: Callable[[Config], Result], config: Config) -> Result:
             pass
     except torch.multiprocessing.ProcessExitedException as error:
         if error.signal_name or outcomes.empty():
-            cause = error.signal_name or f"exit status {error.exit_code}"
-            raise RuntimeError(f"rank {error.error_index} died ({cause}), so the others were stopped") from error
+            end = error.signal_name or f"exit status {error.exit_code}"
+            raise UnavailableError(f"rank {error.error_index} died ({end}), so the others were stopped") from error
+    except torch.multiprocessing.ProcessRaisedException:
+        # A rank that reports a user's error leaves the others with a broken connection.
+        if outcomes.empty() or not isinstance(cause := outcomes.get(), Exception):
+            raise
+        raise cause from None
     finally:
         for process in ranks.processes:
             process.kill()
@@ -138,8 +146,8 @@ def _run_rank(
     multiprocessing.set_start_method(start_method, force=True)  # or each loader worker would import PyTorch anew
     try:
         result = job(config)
-    except USER_ERRORS as error:
-        if wants_traceback():
+    except Exception as error:
+        if wants_traceback() or not is_user_error(error):
             raise
         outcomes.put(error)
         sys.exit(1)

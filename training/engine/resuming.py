@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from lightning import Callback, LightningModule, Trainer
 
+from ...errors import InputError
 from ...media.files.text import read_text
 from ...models import Checkpoint, Description
 from ..config.overrides import flatten, is_path_key
@@ -37,7 +38,7 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
     if not config.resume:
         return None
     if config.output_dir is None:
-        raise ValueError("resume=true needs output_dir, the folder of the run to continue")
+        raise InputError("resume=true needs output_dir, the folder of the run to continue")
     folder = RunFolder(Path(config.output_dir))
     if not folder.last_checkpoint.exists():
         if folder.metrics.exists():
@@ -47,14 +48,14 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
     try:
         saved = flatten(yaml.safe_load(read_text(folder.config)))
     except (AttributeError, yaml.YAMLError) as error:
-        raise ValueError(f"cannot resume: {folder.config} is damaged") from error
+        raise InputError(f"cannot resume: {folder.config} is damaged") from error
     given = flatten(asdict(config))
     # Skip keys that the run's release lacked. An added or removed constructor argument is a difference.
     keys = [key for key in saved | given if (key in saved and key in given) or key.startswith("model.arguments.")]
     for key in keys:
         may_change = (key.startswith(_MAY_CHANGE) or is_path_key(key)) and key not in _BATCH_LAYOUT
         if saved.get(key) != given.get(key) and not may_change:
-            raise ValueError(
+            raise InputError(
                 f"cannot resume: the run has {key}={saved.get(key)}, but these arguments give {given.get(key)}; "
                 f"repeat the settings in {folder.config}"
             )
@@ -66,7 +67,7 @@ def check_same_classes(checkpoint: Checkpoint, description: Description) -> None
     saved, found = checkpoint.require_description().class_names, description.class_names
     if saved != found:
         changed = sorted(set(saved) ^ set(found))[:5] or "their order"
-        raise ValueError(f"cannot resume: the data's classes are no longer those of the run; they differ in {changed}")
+        raise InputError(f"cannot resume: the data's classes are no longer those of the run; they differ in {changed}")
 
 
 class KeepPosition(Callback):
@@ -90,10 +91,10 @@ class KeepPosition(Callback):
         # A checkpoint with no position was saved at the end of an epoch.
         position = checkpoint.get("position", {"epoch": checkpoint["epoch"] + 1, "batch": 0, "of": batches})
         if position["of"] != batches:
-            raise ValueError(f"cannot resume: the run has {position['of']} batches an epoch, the data now {batches}")
+            raise InputError(f"cannot resume: the run has {position['of']} batches an epoch, the data now {batches}")
         epoch, batch = self.loaders.epoch, self.loaders.batch = position["epoch"], position["batch"]
         if 0 < (trainer.max_epochs or 0) < (begun := epoch + (batch > 0)):
-            raise ValueError(f"cannot resume with trainer.max_epochs={trainer.max_epochs}: {begun} epochs have begun")
+            raise InputError(f"cannot resume with trainer.max_epochs={trainer.max_epochs}: {begun} epochs have begun")
         # Under another root, the same files would count twice.
         if (unreadable := checkpoint.get("unreadable")) and unreadable["root"] == self.loaders.config.root:
             self.loaders.unreadable.update(unreadable["files"])

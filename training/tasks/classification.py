@@ -12,6 +12,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
+from ...errors import DivergenceError, InputError
 from ...models import Checkpoint, Description
 from ...models.checkpoints.records import imagenet_class_names, size_arguments
 from ...models.image.classifier import classifier_heads
@@ -32,6 +33,7 @@ from .task import Setup, Task, build_model
 logger = logging.getLogger(__name__)
 
 _TOO_SMALL = ("Calculated padded input size", "Given input size")  # how PyTorch's errors for too small an input begin
+_ONE_VALUE = "Expected more than 1 "  # and that of a norm over a single value
 
 
 class Objective(nn.Module):
@@ -95,7 +97,7 @@ class Classification(Task):
             saved = None
         splits = cls._read_splits(config.data, saved, False)
         if saved and splits.class_names != saved:
-            raise ValueError(f"the model has the classes {saved}, but data={config.data.name} has {splits.class_names}")
+            raise InputError(f"the model has the classes {saved}, but data={config.data.name} has {splits.class_names}")
         names = saved or _name_outputs(model, splits.class_names, config)
         description = cls._describe(config, model, arguments, names)
         outputs = {name: output for output, name in enumerate(names)}
@@ -106,9 +108,9 @@ class Classification(Task):
     @classmethod
     def _check_model(cls, name: str) -> None:
         if takes_clips(name) and not cls.for_clips:
-            raise ValueError(f"{name} takes clips, not images; use it with model=x3d, model=csn or model=replknet3d")
+            raise InputError(f"{name} takes clips, not images; use it with model=x3d, model=csn or model=replknet3d")
         if cls.for_clips and not takes_clips(name):
-            raise ValueError(f"{name} is not a video model; those are {', '.join(CLIP_FORMATS)}")
+            raise InputError(f"{name} is not a video model; those are {', '.join(CLIP_FORMATS)}")
 
     @classmethod
     def _describe(
@@ -141,8 +143,8 @@ class Classification(Task):
             with self._explaining_sizes(images):
                 return self.fast_loss(self._in_layout(images), labels)
         except ValueError as error:
-            if len(images) == 1:  # BatchNorm on a 1x1 map
-                raise ValueError(f"data.batch_size=1 is too small for this model and image size: {error}") from error
+            if len(images) == 1 and str(error).startswith(_ONE_VALUE):
+                raise InputError(f"data.batch_size=1 is too small for this model and image size: {error}") from error
             raise
 
     def score_batch(self, batch: Batch) -> dict[str, Tensor]:
@@ -150,7 +152,7 @@ class Classification(Task):
         logits = self._validation_logits(images)
         # An epoch's last update can ruin the weights without any training loss showing it.
         if not logits.isfinite().all():
-            raise FloatingPointError("the model's outputs on the validation data hold NaN or Inf: it has diverged")
+            raise DivergenceError("the model's outputs on the validation data hold NaN or Inf: it has diverged")
         best_five = logits.topk(min(5, logits.shape[1])).indices
         return {"label": labels, "predicted": logits.argmax(1), "top5": (best_five == labels[:, None]).any(1)}
 
@@ -178,7 +180,7 @@ class Classification(Task):
         except (AssertionError, RuntimeError) as error:  # timm's models of one fixed size refuse another by `assert`
             if isinstance(error, RuntimeError) and not str(error).startswith(_TOO_SMALL):
                 raise
-            raise ValueError(
+            raise InputError(
                 f"{self.description.model_name} refuses images of data.image_size={images.shape[-1]} "
                 f"(null takes the model's own size): {error}"
             ) from error
@@ -245,7 +247,7 @@ def _name_outputs(model: Any, found: list[str], config: EvalConfig) -> list[str]
     for names in candidates:
         if names and len(names) == count and set(found) <= set(names):
             return list(names)
-    raise ValueError(
+    raise InputError(
         f"{config.model.name} has {count} outputs, but data={config.data.name} has {len(found)} classes; to score "
         "some of the model's classes, name them by output number, or by ImageNet synset as in n01440764"
     )

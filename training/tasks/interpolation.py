@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics.functional.image import structural_similarity_index_measure
 
+from ...errors import InputError
 from ...models import Checkpoint, Description, SepConvLite
 from ...models.interpolation.interpolators import INTERPOLATORS, is_interpolator
 from ..config.schema import EvalConfig, TrainConfig
@@ -85,9 +86,9 @@ class Interpolation(Task):
     @classmethod
     def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
         if config.augmentation:
-            raise ValueError("the augmentation settings are for classifiers; an interpolator's data has its own")
+            raise InputError("the augmentation settings are for classifiers; an interpolator's data has its own")
         if config.trainer.compile:
-            raise ValueError("trainer.compile=true is for classifiers")
+            raise InputError("trainer.compile=true is for classifiers")
         return cls._set_up(config, checkpoint, "train")
 
     @classmethod
@@ -99,7 +100,7 @@ class Interpolation(Task):
     def _set_up(cls, config: TrainConfig | EvalConfig, checkpoint: Checkpoint | None, purpose: Purpose) -> Setup:
         name = config.model.name
         if not is_interpolator(name):
-            raise ValueError(f"model.name={name} is no frame interpolator; choose from {', '.join(INTERPOLATORS)}")
+            raise InputError(f"model.name={name} is no frame interpolator; choose from {', '.join(INTERPOLATORS)}")
         model, arguments = build_model(config.model, checkpoint)
         description = Description(cls.name, name, arguments, [], {}, config.data.recorded())
         return Setup(model, description, **read_data(config.data, purpose))

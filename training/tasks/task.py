@@ -10,6 +10,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from ...errors import DivergenceError, InputError
 from ...models import Checkpoint, Description, create_model
 from ...models.checkpoints.checkpoint import DESCRIPTION_KEY
 from ..config.schema import EvalConfig, LoaderConfig, ModelConfig, TrainConfig, WeightsConfig
@@ -42,7 +43,7 @@ def build_model(
     try:
         return create_model(config.name, config.pretrained, checkpoint, **arguments), arguments
     except (AssertionError, TypeError) as error:  # timm checks many arguments with `assert`
-        raise ValueError(f"the arguments {arguments} do not suit {config.name}: {error}") from error
+        raise InputError(f"the arguments {arguments} do not suit {config.name}: {error}") from error
 
 
 class Task(LightningModule):
@@ -132,11 +133,11 @@ class Task(LightningModule):
                     parts[name].append(values)
         self._scored = []
         if not parts:
-            raise ValueError(f"none of the {len(self.loaders.validation_set)} validation samples can be read")
+            raise InputError(f"none of the {len(self.loaders.validation_set)} validation samples can be read")
         self.sample_values = {name: torch.cat(values) for name, values in parts.items()}
         self.scores = self.summarise(self.sample_values) | {"samples": len(next(iter(self.sample_values.values())))}
         if math.isnan(self.scores[self.monitor]):
-            raise FloatingPointError(f"{self.monitor} on the validation data is NaN: the model has diverged")
+            raise DivergenceError(f"{self.monitor} on the validation data is NaN: the model has diverged")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Under the model's own keys, so that timm and plain PyTorch can load the file too.

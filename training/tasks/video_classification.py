@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ...models import Checkpoint
 from ...models.video.clips import clip_preprocessing
 from ..config.schema import TrainConfig
@@ -79,5 +80,5 @@ def _check_flips(config: TrainConfig, class_names: list[str]) -> None:
         if handed and settings and settings.flip_probability:
             problem = f"a flip changes the class of a clip where left and right matter, as in {first_few(handed)}"
             if config.data.name == GENERATED:
-                raise ValueError(f"{group}.flip_probability must be 0: {problem}")
+                raise InputError(f"{group}.flip_probability must be 0: {problem}")
             logger.warning("%s; consider %s.flip_probability=0", problem, group)

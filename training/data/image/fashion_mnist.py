@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torchvision.datasets import FashionMNIST
 
+from ....errors import InputError
 from ....media.image.idx import read_idx
 from ..labelled import Splits
 
@@ -21,14 +22,14 @@ class IdxImages:
         label_file = _find(root, f"{split}-labels-idx1-ubyte")
         self.images, self.labels = read_idx(image_file), read_idx(label_file)
         if self.images.ndim != 3 or self.labels.shape != self.images.shape[:1]:
-            raise ValueError(
+            raise InputError(
                 f"{image_file} and {label_file} must hold N images and N labels, "
                 f"got the shapes {self.images.shape} and {self.labels.shape}"
             )
         if self.images.size == 0:
-            raise ValueError(f"{image_file} holds no images")
+            raise InputError(f"{image_file} holds no images")
         if self.labels.max() >= len(FashionMNIST.classes):
-            raise ValueError(f"{label_file} has the label {self.labels.max()}; Fashion-MNIST's run from 0 to 9")
+            raise InputError(f"{label_file} has the label {self.labels.max()}; Fashion-MNIST's run from 0 to 9")
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ....errors import InputError
 from ....media.image.images import UnreadableImage
 from ...engine.loaders import Batch, UnreadableSample
 from ..catalogue import StoredImages, make_splits
@@ -29,7 +30,7 @@ SOURCES = (*_READY_MADE, *_LAYOUTS, "csv")
 def read_splits(config: DataConfig, class_names: list[str] | None = None, for_training: bool = True) -> Splits:
     """With `class_names`, the user's labels are matched to them by name. Evaluation reads no more than it scores."""
     if config.name not in SOURCES:
-        raise ValueError(f"unknown data.name {config.name!r}; choose from {', '.join(SOURCES)}")
+        raise InputError(f"unknown data.name {config.name!r}; choose from {', '.join(SOURCES)}")
     if config.name in _READY_MADE:
         return _READY_MADE[config.name](config.root)
     root = existing_root(config.root)

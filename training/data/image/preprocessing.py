@@ -11,6 +11,7 @@ from timm.data.transforms import RandomResizedCropAndInterpolation
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import InterpolationMode, pil_to_tensor, resize
 
+from ....errors import InputError
 from ....models.checkpoints.records import image_preprocessing
 from ..config import DataConfig
 
@@ -23,7 +24,7 @@ def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | 
     own = image_preprocessing(model, in_chans)
     channels, height, width = own["input_size"]
     if channels not in _PILLOW_MODES:
-        raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) to train on images, got {channels}")
+        raise InputError(f"in_chans must be 1 (grey) or 3 (RGB) to train on images, got {channels}")
     return own | {
         "input_size": [channels, config.image_size or height, config.image_size or width],
         "crop_pct": config.crop_pct or own["crop_pct"],

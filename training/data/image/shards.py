@@ -17,6 +17,7 @@ from typing import Any
 
 import yaml
 
+from ....errors import InputError
 from ....media.files.listing import is_data, walk
 from ....media.files.text import decode_text, read_text
 from ....media.image.images import is_image
@@ -40,7 +41,7 @@ def read_shards(root: Path, purpose: Purpose) -> Catalogue:
         next((name for name in names if name in shards), None) for names in (("", *TRAIN_NAMES), VALIDATION_NAMES)
     )
     if train is None and (validation is None or purpose == "train"):
-        raise ValueError(f"data.root {root} has no training shards, only {first_few(sorted(shards))}")
+        raise InputError(f"data.root {root} has no training shards, only {first_few(sorted(shards))}")
     if unused := [name for name in shards if name not in (train, validation)]:
         logger.info("%s: not reading the shards of %s", root, ", ".join(unused))
     catalogue = Catalogue(root)
@@ -76,7 +77,7 @@ def _find_shards(root: Path) -> tuple[dict[str, list[str]], dict[str, str]]:
                 )
             except (ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
                 cause = " ".join(str(error).split())
-                raise ValueError(f"{info} must list each split's shards as splits.NAME.filenames: {cause}") from error
+                raise InputError(f"{info} must list each split's shards as splits.NAME.filenames: {cause}") from error
     shards = defaultdict(list)
     for folder, names in walk(root):
         for path in (os.path.join(folder, name) for name in names):
@@ -84,15 +85,15 @@ def _find_shards(root: Path) -> tuple[dict[str, list[str]], dict[str, str]]:
                 words = re.findall("[a-z]+", os.path.relpath(path, root).lower())
                 shards[next((word for word in words if word in (*TRAIN_NAMES, *VALIDATION_NAMES)), "")].append(path)
     if not shards:
-        raise ValueError(f"data.root {root} holds no .tar shards")
+        raise InputError(f"data.root {root} holds no .tar shards")
     if "" in shards and shards.keys() & set(TRAIN_NAMES):
-        raise ValueError(f"data.root {root} has training shards, and others of no split: {first_few(shards[''])}")
+        raise InputError(f"data.root {root} has training shards, and others of no split: {first_few(shards[''])}")
     return shards, {}
 
 
 def _cached_index(shard: str, json_key: str | None) -> tuple[list[_Sample], list[str]]:
     if shard.lower().endswith((".gz", ".tgz")):
-        raise ValueError(f"{shard} is compressed, so its samples cannot be reached at random: gunzip the shards")
+        raise InputError(f"{shard} is compressed, so its samples cannot be reached at random: gunzip the shards")
     try:
         status = os.stat(shard)
         if status.st_size < _CACHED_FROM:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from PIL import Image
 
+from ....errors import InputError
 from ..labelled import Splits
 
 CLASSES, SIDE = 1000, 224  # as in ImageNet
@@ -28,5 +29,5 @@ class _Noise:
 
 def synthetic_splits(root: str | None) -> Splits:
     if root is not None:
-        raise ValueError(f"data=synthetic reads no files, so it takes no data.root; got {root}")
+        raise InputError(f"data=synthetic reads no files, so it takes no data.root; got {root}")
     return Splits(_Noise(TRAINING_IMAGES), _Noise(VALIDATION_IMAGES), [str(label) for label in range(CLASSES)])

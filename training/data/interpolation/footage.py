@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
+from ....errors import InputError
 from ....media.files.listing import walk
 from ....media.image.images import UnreadableImage, is_image, read_image
 from ....media.interpolation.cuts import is_cut, thumbnail
@@ -37,7 +38,7 @@ class FrameFolder:
         self.problems: dict[int, str] = {}
         first = next((frame for index in range(len(names)) if (frame := self._load(index)) is not None), None)
         if first is None:
-            raise ValueError(f"{path} holds no frame that can be read: {self.problems[0]}")
+            raise InputError(f"{path} holds no frame that can be read: {self.problems[0]}")
         _, self.height, self.width = first.shape
 
     def __len__(self) -> int:
@@ -50,7 +51,7 @@ class FrameFolder:
         for index in indices:
             frame = self._load(index)
             if frame is not None and frame.shape[1:] != (self.height, self.width):
-                raise ValueError(f"{self.path} is not one clip: {self.names[index]} differs in size from the first")
+                raise InputError(f"{self.path} is not one clip: {self.names[index]} differs in size from the first")
             yield frame
 
     def _load(self, index: int) -> Tensor | None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
+from ....errors import InputError
 from ....media.image.images import UnreadableImage, list_images, read_image
 from ...engine.loaders import Samples, UnreadableSample
 from ..problems import nothing_left, report_unreadable
@@ -68,7 +69,7 @@ class WholeTriplets:
 def read_data(config: InterpolationData, purpose: Purpose) -> dict[str, Any]:
     """The `train`, `validation` and `unreadable` of a task's setup."""
     if config.name == GENERATED and config.root:
-        raise ValueError(f"data={GENERATED} reads no data.root: use data.pictures for images, or data=videos")
+        raise InputError(f"data={GENERATED} reads no data.root: use data.pictures for images, or data=videos")
     images, unreadable = _read_images(config.pictures) if config.pictures and purpose == "train" else ([], [])
     footage = None
     if config.name == GENERATED:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ....errors import InputError
 from ....media.files.listing import list_entries
 from ....media.files.text import read_text
 from ..problems import first_few, nothing_left, report_unreadable
@@ -96,9 +97,9 @@ def read_triplets(
 ) -> TripletSplits:
     """`gaps` are the distances from the middle frame in training triplets of videos. Validation always takes 1."""
     if layout not in LAYOUTS:
-        raise ValueError(f"unknown layout {layout!r}; choose from {', '.join(LAYOUTS)}")
+        raise InputError(f"unknown layout {layout!r}; choose from {', '.join(LAYOUTS)}")
     if not gaps or min(gaps) < 1:
-        raise ValueError(f"frame gaps must be 1 or more, got {list(gaps)}")
+        raise InputError(f"frame gaps must be 1 or more, got {list(gaps)}")
     path = existing_root(root)
     if layout == "videos":
         splits = _read_videos(path, purpose, gaps, memory_budget)
@@ -118,7 +119,7 @@ def read_triplets(
 def _read_videos(root: Path, purpose: Purpose, gaps: Sequence[int], memory_budget: int) -> TripletSplits:
     train_folder, validation_folder = find_split_folders(root)
     if validation_folder and not train_folder and purpose == "train":
-        raise ValueError(f"data.root {root} has {validation_folder.name}/ but no train/")
+        raise InputError(f"data.root {root} has {validation_folder.name}/ but no train/")
     folder = validation_folder or train_folder or root
     scored = _sources(folder)
     trained = _sources(train_folder) if train_folder and validation_folder and purpose == "train" else []
@@ -142,7 +143,7 @@ def _read_videos(root: Path, purpose: Purpose, gaps: Sequence[int], memory_budge
 def _sources(folder: Path) -> list[Source]:
     if sources := find_sources(folder):
         return sources
-    raise ValueError(f"{folder} holds no videos, and no folder of three or more frames")
+    raise InputError(f"{folder} holds no videos, and no folder of three or more frames")
 
 
 def _divide(clips: list[Clip], root: Path) -> tuple[list[tuple[Clip, range]], list[tuple[Clip, range]]]:
@@ -182,7 +183,7 @@ def _read_vimeo(root: Path, purpose: Purpose) -> TripletSplits:
 
 def _read_middlebury(root: Path, purpose: Purpose) -> TripletSplits:
     if purpose == "train":
-        raise ValueError("Middlebury's layout is for evaluation only: it has no training split")
+        raise InputError("Middlebury's layout is for evaluation only: it has no training split")
     names: set[str] = set()
     for folder in ("other-data", "other-gt-interp"):
         if not (root / folder).is_dir():

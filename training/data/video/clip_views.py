@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import resized_crop, rgb_to_grayscale
 
+from ....errors import InputError
 from .clip_config import check_views
 
 Square = tuple[int, int, int]  # top, left, side
@@ -30,7 +31,7 @@ class ViewReader:
 
     def __post_init__(self) -> None:
         if (channels := self.preprocessing["input_size"][0]) not in (1, 3):
-            raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) to read videos, got {channels}")
+            raise InputError(f"in_chans must be 1 (grey) or 3 (RGB) to read videos, got {channels}")
 
     def random_view(self, video: Video, min_crop_area: float, flip_probability: float) -> Tensor:
         """(channels, frames, height, width), at the training size."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ....errors import InputError
 from ...engine.loaders import UnreadableSample
 from ..catalogue import make_splits
 from ..class_folders import read_class_folders
@@ -26,12 +27,12 @@ SOURCES = (GENERATED, "video_folder", "video_list", "kinetics")
 def read_video_splits(config: ClipDataConfig, class_names: list[str] | None, for_training: bool) -> Splits:
     """As `read_splits` does for images."""
     if config.name not in SOURCES:
-        raise ValueError(f"unknown data.name {config.name!r} for videos; choose from {', '.join(SOURCES)}")
+        raise InputError(f"unknown data.name {config.name!r} for videos; choose from {', '.join(SOURCES)}")
     if config.name == GENERATED:
         if config.root:
-            raise ValueError(f"data={GENERATED} reads no files; for data.root add data=video_folder or data=video_list")
+            raise InputError(f"data={GENERATED} reads no files; for data.root add data=video_folder or data=video_list")
         if config.frames and config.frames < MIN_FRAMES:
-            raise ValueError(f"data.frames must be {MIN_FRAMES} or more for a clip to show a turn, got {config.frames}")
+            raise InputError(f"data.frames must be {MIN_FRAMES} or more for a clip to show a turn, got {config.frames}")
         return generated_splits()
     root = existing_root(config.root)
     purpose: Purpose = "train" if for_training else "validate" if config.held_out else "score"

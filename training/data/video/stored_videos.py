@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from ....errors import InputError
 from ....media.files.listing import is_data, list_entries, walk
 from ....media.image.images import is_image
 from ....media.pyav import av
@@ -23,7 +24,7 @@ _LONG_VIDEO_FRAMES, _KEPT_VIDEOS = 1000, 256
 CLIP_SUFFIXES = (*VIDEO_SUFFIXES, ".gif")
 
 
-class UnreadableVideo(ValueError):
+class UnreadableVideo(InputError):
     """The message names the file and the cause."""
 
 
@@ -64,12 +65,12 @@ class StoredVideo:
         with self._naming_failures():
             if path.is_dir():
                 if not (names := list(filter(is_image, list_entries(path)[1]))):
-                    raise ValueError(f"{path} is a folder with no frames")
+                    raise InputError(f"{path} is a folder with no frames")
                 self.reader = FrameFolder(path, names)
                 self.times = np.arange(len(names)) / REFERENCE_RATE
             else:
                 if is_image(path.name) and not is_video(path.name):  # FFmpeg would show it as one frame
-                    raise ValueError(f"{path} is an image; for a clip of images, name their folder")
+                    raise InputError(f"{path} is an image; for a clip of images, name their folder")
                 self.reader = SeekingReader(path)
                 self.times = self.reader.times - self.reader.times[0]
 
@@ -88,7 +89,7 @@ class StoredVideo:
             for index, frame in zip(indices, self.reader.frames(indices), strict=True):
                 lost += frame is None and isinstance(self.reader, SeekingReader)
                 if lost > max(1, len(indices) // 2):  # their replacements would freeze the clip
-                    raise ValueError(f"{self.path} is damaged: most of the frames that its clips need are lost")
+                    raise InputError(f"{self.path} is damaged: most of the frames that its clips need are lost")
                 yield self.reader.read([index])[0] if frame is None else frame
 
     @contextmanager

@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from ....errors import InputError
 from ....media.files.listing import list_entries
 from ....media.files.text import read_text
 from ....media.image.images import is_image
@@ -38,7 +39,7 @@ class VideoListParser:
             return parse_list(path, label_column, VIDEOS._replace(is_sample=functools.partial(_is_clip, folder)))
         rows = [Row(number, *_split_at_spaces(line, folder), None) for number, line in lines]
         if several := next((row for row in rows if re.fullmatch(r"\d+( +\d+)+", row.label)), None):
-            raise ValueError(f"{path}, line {several.line} has several labels ({several.label}); a video takes one")
+            raise InputError(f"{path}, line {several.line} has several labels ({several.label}); a video takes one")
         return rows
 
 
@@ -89,7 +90,7 @@ def _annotation_rows(path: Path, text: str, found: dict[str, str]) -> list[Row]:
                 label, split = cells.get("label", "").strip(), cells.get("split", "").strip().casefold()
                 rows.append(Row(reader.line_num, file, class_name(label), "val" if split == "validate" else split))
     except (csv.Error, KeyError, ValueError, OverflowError) as error:
-        raise ValueError(f"{path}, line {reader.line_num} is not a row of Kinetics' annotations: {error}") from error
+        raise InputError(f"{path}, line {reader.line_num} is not a row of Kinetics' annotations: {error}") from error
     if len({row.split for row in rows}) == 1:  # then the file's name says which split it is
         return [Row(row.line, row.path, row.label, None) for row in rows]
     return rows
