@@ -4,37 +4,51 @@ import argparse
 import contextlib
 import functools
 import math
+import os
 import re
 import shlex
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import ops
+from ..errors import InputError
 from ..ops.modes import cudnn_settings
 from .arguments import Parser, positive_count
-from .benchmarks import rows, table, timing, tuning
+from .benchmarks import rows, setups, table, timing, tuning
 from .benchmarks.cells import DTYPES, LAYOUTS, Cell
 from .benchmarks.environment import describe_environment
 from .benchmarks.record import write_record
-from .benchmarks.suites import GPU_OPERATOR_BUDGET, WALL_CLOCK_BUDGET, Suite, choose_suite
+from .benchmarks.suites import GPU_OPERATOR_BUDGET, TRAINING_BUDGET, WALL_CLOCK_BUDGET, Suite, choose_suite
 
 EXAMPLES = """examples:
-  widekernel bench                       the A rows on a GPU, the CPU rows without one
-  widekernel bench A1 B --dtypes bf16 --layouts contiguous --output record.json
-  widekernel bench S                     separable convolution, forward and backward
-  widekernel bench D                     DCNv4, forward and backward
+  widekernel bench                       RepLKNet's layers on a GPU, smaller ones on a CPU
+  widekernel bench images 64x384x32x32-k31x31 --dtypes bf16 --layouts contiguous --output record.json
+  widekernel bench sepconv dcnv4         forward and backward of these operators
   widekernel bench sweep                 ordinary shapes, against plain PyTorch
   widekernel bench --shape 8,96,56,56 --kernel 51x5
   widekernel bench --shape 2,64,200,320 --groups 4 --tune    DCNv4, after a search for its launch settings
   widekernel bench --models              RepLKNet-31B, training step and inference
-  widekernel bench --models replknet_31b convnext_base --layouts channels_last --cuda-graph
-  widekernel bench --models x3d_m replknet3d_31b --modes training --backends custom torch
+  widekernel bench --models replknet_31b convnext_base --setups graph stock-compiled --layouts channels_last
+  widekernel bench --models x3d_m --modes inference --backends custom torch --cuda-graph
+  widekernel bench --host-time           one small layer, beside nn.Conv2d
   widekernel bench --interpolation       the frame interpolator alone, and the whole command
 
-Targets in ms are for an H100 or H200; the others are speed-ups over `torch`.
-The exit status is 1 if anything fails or disagrees. A missed target leaves it 0."""
+setups of a training step, which is forward and backward under autocast, without an optimizer:
+  eager           ops.accelerate(model)
+  graph           ops.accelerate(model, graph=True)
+  ddp             graph, in DistributedDataParallel with one rank
+  compiled        eager, with torch.compile on each block
+  compiled-graph  graph, with torch.compile on each block
+  stock           plain PyTorch: timm's model as shipped, or ours on the backend torch
+  stock-graph     stock, with the whole step captured as a CUDA graph
+  stock-compiled  stock-graph, with torch.compile on each block
+
+Speed-ups are over the fastest layout and setup of plain PyTorch in the run.
+The exit status is 1 if anything fails or disagrees."""
 
 
 def main(argv: list[str]) -> int:
@@ -44,7 +58,7 @@ def main(argv: list[str]) -> int:
         try:
             device = _device(options.device)
             suite = choose_suite(options, device)
-        except ValueError as error:
+        except InputError as error:
             parser.error(str(error))
     except SystemExit as stop:
         return int(stop.code or 0)
@@ -54,11 +68,13 @@ def main(argv: list[str]) -> int:
     header = {
         "command": shlex.join(["widekernel", "bench", *argv]),
         **describe_environment(device, options.commit),
+        "empty_cache": options.empty_cache,
         "method": {**suite.method, "cudnn_benchmark": options.cudnn_benchmark, "tf32": False},
     }
     with (
         cudnn_settings(tf32=False, benchmark=options.cudnn_benchmark),  # TF32 misses fp32's error bound
         torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+        _empty_cache() if options.empty_cache else contextlib.nullcontext(),
     ):
         tuned_well = [tuning.tune_and_report(row, dtype, device) for row, dtype in suite.tunes]
         cells = _run(suite, header, options.output)
@@ -71,28 +87,48 @@ def _run(suite: Suite, header: dict[str, Any], output: Path | None) -> list[Cell
     cells: list[Cell] = []
     if output:
         write_record(output, header, cells)  # a bad path should fail before the work
-    printer = table.Table(suite.columns, [label for label, _ in suite.jobs])
-    print(f"{header['device']}, torch {header['versions']['torch']}, commit {header['commit'] or 'unknown'}")
-    print(printer.header(), flush=True)
-    for label, measure in suite.jobs:
-        cells.append(measure())
-        if output:
-            write_record(output, header, cells)  # so that an interrupted run keeps what it has
-        print(printer.lines(label, cells[-1]), flush=True)
+    printer, compared = table.Table(suite.columns, suite.label_width), not suite.compares_at_end
+    threads = f"{header['threads']} CPU thread{'s' * (header['threads'] > 1)}"
+    print(f"{header['device']}, {threads}, torch {header['versions']['torch']}, commit {header['commit'] or 'unknown'}")
+    print(printer.header(compared), flush=True)
+    for job in suite.jobs:
+        earlier = len(cells)
+        for cell in job():
+            if cell not in cells:
+                cells.append(cell)
+            if output:
+                write_record(output, header, cells)  # so that an interrupted run keeps what it has
+        print(*printer.lines(cells[earlier:], compared), sep="\n", flush=True)
+    if suite.compares_at_end:
+        print("\nIn the better layout:", printer.header(compared=True), *printer.better_layouts(cells), sep="\n")
     print(table.summary(cells))
     return cells
+
+
+@contextlib.contextmanager
+def _empty_cache() -> Iterator[None]:
+    variable = "WIDEKERNEL_CACHE_DIR"
+    before = os.environ.get(variable)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[variable] = folder
+        try:
+            yield
+        finally:
+            del os.environ[variable]
+            if before is not None:
+                os.environ[variable] = before
 
 
 def _device(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     match = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
     if not match:
-        raise ValueError(f"--device takes cpu, cuda or cuda:N, got {name!r}")
+        raise InputError(f"--device takes cpu, cuda or cuda:N, got {name!r}")
     if name == "cpu":
         return torch.device("cpu")
     index = int(match[1] or 0)
     if index >= torch.cuda.device_count():
-        raise ValueError(f"there is no device {name}")
+        raise InputError(f"there is no device {name}")
     return torch.device("cuda", index)
 
 
@@ -117,17 +153,20 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("--backends", nargs="+", choices=ops.BACKENDS, help="default: custom, torch, and cudnn on a GPU")
     add("--dtypes", nargs="+", choices=DTYPES, help="default: a row's own, else bf16 on a GPU and fp32 on a CPU")
-    add("--layouts", nargs="+", choices=LAYOUTS, help="default: contiguous for models and CPU rows, else both")
+    add("--layouts", nargs="+", choices=LAYOUTS, help="default: a row's own, else both")
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
-    budgets = f"{GPU_OPERATOR_BUDGET:g} for operators on a GPU, else {WALL_CLOCK_BUDGET:g}"
-    repeats = f"{timing.MIN_REPEATS} to {timing.MAX_REPEATS} runs"
-    add("--budget", type=_positive, metavar="SECONDS", help=f"per measurement, within {repeats}; default: {budgets}")
+    budgets = (
+        f"{GPU_OPERATOR_BUDGET:g} for operators on a GPU, {TRAINING_BUDGET:g} with training, else {WALL_CLOCK_BUDGET:g}"
+    )
+    repeats = f"at least {timing.MIN_REPEATS} runs"
+    add("--budget", type=_positive, metavar="SECONDS", help=f"per measurement, for {repeats}; default: {budgets}")
+    add("--empty-cache", action="store_true", help="compile our kernels anew, in a temporary cache")
     add("--cudnn-benchmark", action="store_true", help="let cuDNN search for algorithms, which can take minutes")
     add("--output", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--commit", help="the commit to record, for a copy without its .git")
 
     add = parser.add_argument_group("operators").add_argument
-    add("rows", nargs="*", metavar="ROW", help=f"rows or groups of them: {rows.describe_groups()}")
+    add("rows", nargs="*", metavar="ROW", help=f"rows as the table names them, or groups: {', '.join(rows.GROUPS)}")
     add("--shape", type=_sizes, help="your own input, N,C,H,W or N,C,T,H,W")
     add("--kernel", type=_sizes, help="its kernel, such as 31 or 51x5; the padding is half of it")
     add("--stride", type=_sizes, help="its stride; default: 1")
@@ -144,12 +183,15 @@ def _parser() -> Parser:
 
     add = parser.add_argument_group("whole models").add_argument
     add("--models", nargs="*", metavar="NAME", help="ours or timm's; default: replknet_31b, on a CPU replknet_nano")
-    add("--modes", nargs="+", choices=("training", "inference"), help="default: both")
+    add("--modes", nargs="+", choices=("training", "inference"), help="default: both; with --setups, training")
+    usual = f"default: {' '.join(setups.GPU_DEFAULT)}; on a CPU {' '.join(setups.CPU_DEFAULT)}"
+    add("--setups", nargs="+", choices=setups.SETUPS, metavar="SETUP", help=f"see below; {usual}")
     add("--batch-size", type=positive_count, help="default: 64, on a CPU 8; of clips 4 to 16, on a CPU 2")
     add("--image-size", type=positive_count, help="default: 224")
     add("--frames", type=positive_count, help="of a video model's clips; default: its own")
-    add("--cuda-graph", action="store_true", help="replay each step as one CUDA graph, as train.py does")
-    add("--compile", action="store_true", help="with torch.compile, which takes minutes")
+    add("--cuda-graph", action="store_true", help="in place of --setups: each backend with a CUDA graph")
+    add("--compile", action="store_true", help="in place of --setups: each backend with torch.compile")
+    add("--host-time", action="store_true", help="time one small DepthwiseConv2d beside nn.Conv2d")
 
     add = parser.add_argument_group("frame interpolation").add_argument
     add("--interpolation", nargs="?", const="sepconv_lite", metavar="MODEL", help="default: sepconv_lite, on auto")

@@ -1,7 +1,9 @@
 """A cell is one piece of work in one dtype and layout. Each backend gives it a measurement."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -9,25 +11,6 @@ from ...ops.layout import memory_format
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 LAYOUTS = ("contiguous", "channels_last")
-
-
-class Target(NamedTuple):
-    """At most `milliseconds`, or else at most `times_torch` times what the `torch` backend takes in the same cell.
-
-    With `peak_bytes`, only memory counts.
-    """
-
-    milliseconds: float | None = None
-    times_torch: float | None = None
-    no_more_memory: bool = False
-    peak_bytes: int | None = None
-
-    def __str__(self) -> str:
-        if self.peak_bytes is not None:
-            return f"{self.peak_bytes / 1e9:.3g} GB"
-        if self.times_torch is None:
-            return f"{float(f'{self.milliseconds:.3g}'):g} ms"  # 1000, not 1e+03
-        return f"{1 / self.times_torch:.3g}x"
 
 
 @dataclass
@@ -38,6 +21,8 @@ class Measurement:
     errors: dict[str, float] = field(default_factory=dict)  # against the reference
     peak_bytes: int | None = None
     first_step_seconds: float | None = None
+    first_replay_seconds: float | None = None  # from the start of the first step
+    kernels_built: int | None = None  # in that time, as they were not in the cache
     notes: list[str] = field(default_factory=list)
     failure: str | None = None
 
@@ -45,40 +30,51 @@ class Measurement:
     def total(self) -> float | None:
         return sum(self.milliseconds.values()) or None
 
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        """Whatever goes wrong in one measurement, the others are still wanted."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
     def fail(self, error: Exception) -> None:
         self.milliseconds = {}
         self.failure = f"{type(error).__name__}: {error}"
 
 
-@dataclass
+@dataclass(eq=False)
 class Cell:
     name: str
     settings: dict[str, Any]
     measurements: dict[str, Measurement]  # by backend
-    targets: dict[str, Target]
 
-    def speedup(self, backend: str) -> float | None:
-        """Over the `torch` backend."""
-        own, baseline = self.measurements[backend], self.measurements.get("torch")
-        return baseline.total / own.total if baseline and baseline.total and own.total else None
+    @property
+    def label(self) -> str:
+        size = "x".join(map(str, self.settings.get("size", ())))
+        return " ".join(filter(None, [self.name, self.settings.get("pass"), self.settings.get("mode"), size]))
 
-    def met(self, backend: str) -> bool | None:
-        """None where there is no target, or no baseline to hold it against. A wrong result meets nothing."""
-        own, target = self.measurements[backend], self.targets.get(backend)
-        if target is None:
-            return None
-        if own.failure or own.total is None:
-            return False
-        if target.peak_bytes is not None:
-            return own.peak_bytes is not None and own.peak_bytes <= target.peak_bytes
-        if target.milliseconds is not None:
-            return own.total <= target.milliseconds
-        speedup = self.speedup(backend)
-        if speedup is None or target.times_torch is None:
-            return None
-        if target.no_more_memory and (own.peak_bytes or 0) > (self.measurements["torch"].peak_bytes or 0):
-            return False
-        return 1 / speedup <= target.times_torch
+    @property
+    def work(self) -> str:
+        """Equal for cells that compute the same, whatever their layout or setup."""
+        return repr((self.name, [item for item in self.settings.items() if item[0] not in ("layout", "setup")]))
+
+
+# Yields a cell whenever it is new or has changed, so that the record can be written.
+Job = Callable[[], Iterable[Cell]]
+
+
+def best_torch_times(cells: Iterable[Cell]) -> dict[str, float]:
+    """By `Cell.work`, the least time of the backend `torch` in any layout and setup."""
+    best: dict[str, float] = {}
+    for cell in cells:
+        if (measured := cell.measurements.get("torch")) and measured.total:
+            best[cell.work] = min(measured.total, best.get(cell.work, measured.total))
+    return best
+
+
+def speedup(measured: Measurement, baseline_milliseconds: float | None) -> float | None:
+    return baseline_milliseconds / measured.total if baseline_milliseconds and measured.total else None
 
 
 def in_layout(tensor: torch.Tensor, layout: str) -> torch.Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from ... import ops
-from ...ops.backends import WITH_OUR_KERNELS
-from .cells import DTYPES, Cell, Measurement, Target
+from .cells import DTYPES, Cell, Measurement
 from .passes import judge, measure_passes
 from .rows import DeformableRow
 
@@ -71,31 +70,10 @@ class Problem:
         judge(part, result, sample, reference, self.dtype, measurement)
 
 
-class Rows:
-    """Measures the DCNv4 rows of one run, in which a row may be held against another's time."""
-
-    def __init__(self, device: torch.device, budget_seconds: float) -> None:
-        self.device, self.budget_seconds = device, budget_seconds
-        self._cells: dict[tuple[DeformableRow, str, str], Cell] = {}
-
-    def measure(self, row: DeformableRow, name: str, dtype: str, backends: Sequence[str]) -> Cell:
-        """Each pass has a cell of its own, because it has a target of its own."""
-        settings = {"pass": name, **row.geometry._asdict(), "offset_range": row.offset_range}
-        settings |= {"dtype": dtype, "layout": "channels_last"}
-        measurements = measure_passes(lambda: Problem(row, dtype, self.device), (name,), backends, self.budget_seconds)
-        target = self._target(row, name, dtype)
-        targets = dict.fromkeys(WITH_OUR_KERNELS, Target(target)) if target else {}
-        cell = self._cells[row, name, dtype] = Cell(row.name, settings, measurements, targets)
-        return cell
-
-    def _target(self, row: DeformableRow, name: str, dtype: str) -> float | None:
-        if self.device.type != "cuda" or dtype not in row.dtypes:
-            return None
-        if row.yardstick is None:
-            return row.milliseconds[name == "backward"] if row.milliseconds else None
-        other, factor = row.yardstick
-        cell = self._cells.get((other, name, dtype))
-        if cell is None or "custom" not in cell.measurements:
-            cell = self.measure(other, name, dtype, ("custom",))
-        milliseconds = cell.measurements["custom"].total
-        return milliseconds and factor * milliseconds * row.output_elements / other.output_elements
+def measure_pass(
+    row: DeformableRow, name: str, dtype: str, backends: Sequence[str], device: torch.device, budget_seconds: float
+) -> Cell:
+    settings = {"pass": name, **row.geometry._asdict(), "offset_range": row.offset_range}
+    settings |= {"dtype": dtype, "layout": "channels_last"}
+    measurements = measure_passes(lambda: Problem(row, dtype, device), (name,), backends, budget_seconds)
+    return Cell(row.name, settings, measurements)

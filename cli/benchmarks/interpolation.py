@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -13,21 +13,15 @@ from torch import Tensor
 
 from ... import models, ops
 from ...models.interpolation.replay import EAGER_CALLS
-from ...ops.backends import WITH_OUR_KERNELS
 from . import timing
 from .agreement import relative_error
-from .cells import Cell, Measurement, Target
+from .cells import Cell, Job, Measurement
 from .table import Column
 
 GPU_SIZE, CPU_SIZE, MEMORY_SIZE = (1920, 1080), (640, 360), (3840, 2160)
 GPU_CLIP_FRAMES, CPU_CLIP_FRAMES = 240, 8
 ERROR_BOUND = 5e-3  # against the backend `torch`; about 50 dB
 _PAN = 6  # pixels from one frame to the next
-_TARGETS = {
-    ("cuda", GPU_SIZE): Target(10),
-    ("cuda", MEMORY_SIZE): Target(peak_bytes=6 * 10**9),
-    ("cpu", CPU_SIZE): Target(1000),
-}
 
 METHOD = (
     "A generated texture pans behind a patch that moves the other way. `model` is one call of FrameInterpolator on "
@@ -53,29 +47,23 @@ class _Work(NamedTuple):
 
 def jobs(
     model: str, size: tuple[int, int] | None, backends: Sequence[str], device: torch.device, budget_seconds: float
-) -> list[tuple[str, Callable[[], Cell]]]:
+) -> list[Job]:
     on_gpu = device.type == "cuda"
     work = _Work(model, size or (GPU_SIZE if on_gpu else CPU_SIZE), device, budget_seconds)
     kinds = [("model", work), ("command", work)]
     if on_gpu and size is None:
         kinds.insert(1, ("model", work._replace(size=MEMORY_SIZE)))
-    return [
-        ("{} {}x{}".format(kind, *each.size), functools.partial(_cell, kind, each, backends)) for kind, each in kinds
-    ]
+    return [functools.partial(_cell, kind, each, backends) for kind, each in kinds]
 
 
-def _cell(kind: str, work: _Work, backends: Sequence[str]) -> Cell:
+def _cell(kind: str, work: _Work, backends: Sequence[str]) -> Iterator[Cell]:
     measurements = {backend: Measurement() for backend in backends}
     for backend, measurement in measurements.items():
-        try:
+        with measurement.recording_failure():
             (_measure_model if kind == "model" else _measure_command)(work, backend, measurement)
-        except Exception as error:  # whatever went wrong, the other cells are still wanted
-            measurement.fail(error)
-    ours = work.model == "sepconv_lite"
-    target = _TARGETS.get((work.device.type, work.size)) if ours and kind == "model" else None
-    dtype = "fp16" if ours and work.device.type == "cuda" else "fp32"
+    dtype = "fp16" if work.model == "sepconv_lite" and work.device.type == "cuda" else "fp32"
     settings = {"mode": kind, "size": work.size, "dtype": dtype, "layout": "contiguous"}
-    return Cell(work.model, settings, measurements, dict.fromkeys(WITH_OUR_KERNELS, target) if target else {})
+    yield Cell(work.model, settings, measurements)
 
 
 def _measure_model(work: _Work, backend: str, measurement: Measurement) -> None:

@@ -77,4 +77,4 @@ def measure_operator(
 ) -> Cell:
     settings = {"shape": row.shape, "kernel": row.kernel, "stride": row.stride, "dtype": dtype, "layout": layout}
     measurements = measure_passes(lambda: _Problem(row, dtype, layout, device), PASSES, backends, budget_seconds)
-    return Cell(row.name, settings, measurements, row.targets(device.type, dtype, layout))
+    return Cell(row.name, settings, measurements)

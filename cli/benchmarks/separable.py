@@ -71,7 +71,6 @@ def measure_pass(
     device: torch.device,
     budget_seconds: float,
 ) -> Cell:
-    """Each pass has a cell of its own, because it has a target of its own."""
     settings = {"pass": name, "shape": row.shape, "taps": row.taps, "dtype": dtype, "layout": layout}
     measurements = measure_passes(lambda: _Problem(row, dtype, layout, device), (name,), backends, budget_seconds)
-    return Cell(row.name, settings, measurements, row.targets(device.type, name, dtype, layout))
+    return Cell(row.name, settings, measurements)

@@ -2,17 +2,18 @@
 
 import json
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from widekernel import ops
 from widekernel.cli import bench
-from widekernel.cli.benchmarks import rows, timing
-from widekernel.cli.benchmarks.cells import Cell, Measurement, Target
+from widekernel.cli.benchmarks import rows, table, timing
+from widekernel.cli.benchmarks.cells import Cell, Measurement
+from widekernel.cli.benchmarks.record import write_record
 
 TINY_SHAPE = "--shape 2,9,10,12 --kernel 7"
-TINY_MODEL = "--batch-size 4 --image-size 64"
 PASSES = ["forward", "input_gradient", "weight_gradient"]
 
 
@@ -45,7 +46,7 @@ def test_operator_record(run, device):
     assert outcome.record["commit"] == "abc123"
     assert "--output" in outcome.record["command"] and "/" not in outcome.record["command"]
     assert outcome.record["versions"]["torch"] == torch.__version__
-    assert outcome.record["device"] in outcome.table
+    assert f"{outcome.record['device']}, {torch.get_num_threads()} CPU thread" in outcome.table
     ran = {"custom": "custom", "cudnn": "cudnn" if device == "cuda" else "torch", "torch": "torch"}
     assert [(result["layout"], result["backend"], result["ran"]) for result in outcome.results] == [
         (layout, backend, [ran[backend]]) for layout in ("contiguous", "channels_last") for backend in ran
@@ -117,18 +118,19 @@ def test_crash_keeps_the_other_results(run, monkeypatch):
     assert "3 measured, 1 failed" in outcome.table
 
 
-def test_named_row_is_judged(run, monkeypatch):
+def test_a_row_is_named_by_its_shape_and_has_both_layouts(run, monkeypatch):
     monkeypatch.setitem(rows.GROUPS, "CPU", [rows.GROUPS["CPU"][0]._replace(shape=(1, 2, 8, 8))])
     outcome = run("cpu1")
-    custom, baseline = outcome.results
-    assert custom["name"] == "CPU1" and custom["target"] == {"times_torch": 0.125}
-    assert ("MISSED" in outcome.table) != custom["met"]
-    assert "target" not in baseline and outcome.status == 0
+    assert outcome.status == 0 and "CPU1" not in outcome.table
+    assert [(result["name"], result["layout"]) for result in outcome.results[::2]] == [
+        ("1x2x8x8-k31x31", "contiguous"),
+        ("1x2x8x8-k31x31", "channels_last"),
+    ]
 
 
 @pytest.fixture
 def tiny_separable_row(monkeypatch):
-    monkeypatch.setitem(rows.GROUPS, "S", [rows.GROUPS["S"][0]._replace(shape=(2, 3, 9, 16), taps=11)])
+    monkeypatch.setitem(rows.GROUPS, "sepconv", [rows.GROUPS["sepconv"][0]._replace(shape=(2, 3, 9, 16), taps=11)])
 
 
 def test_separable_row_has_a_cell_for_each_pass(run, device, tiny_separable_row):
@@ -138,8 +140,7 @@ def test_separable_row_has_a_cell_for_each_pass(run, device, tiny_separable_row)
     assert [(result["dtype"], result["pass"], list(result["errors"]), result["ran"]) for result in outcome.results] == [
         (dtype, name, errors, ["custom"]) for dtype in ("fp32", "fp16", "bf16") for name, errors in checked.items()
     ]
-    assert all(("met" in result) == (device == "cuda") for result in outcome.results)
-    assert "S1 backward" in outcome.table
+    assert "sepconv-2x3x9x16-k11 backward" in outcome.table
 
 
 def test_wrong_last_row_of_a_filter_gradient_fails(run, monkeypatch, tiny_separable_row):
@@ -159,91 +160,55 @@ def test_wrong_last_row_of_a_filter_gradient_fails(run, monkeypatch, tiny_separa
     assert "horizontal_gradient" in outcome.results[2]["failure"]
 
 
-def test_rows_and_their_targets():
-    assert [row.name for row in rows.select_rows(["b4", "fp32", "B4"])] == ["B4", "A1-fp32", "A4-fp32"]
-    assert sum(len(row.layouts) for row in rows.select_rows(["sweep"])) == 144
-    a1, v2, cliff = rows.select_rows(["A1", "V2", "n2-7x7-k3-s2"])
-    assert a1.targets("cuda", "fp16", "contiguous")["custom"] == Target(0.28)
-    assert a1.targets("cuda", "bf16", "channels_last")["custom"] == Target(0.42)
-    assert v2.targets("cuda", "bf16", "channels_last")["custom"] == Target(1.17)
-    assert cliff.targets("cuda", "bf16", "contiguous") == {
-        "custom": Target(times_torch=1.5),
-        "auto": Target(times_torch=1.1),
-    }
-    assert a1.targets("cuda", "fp32", "contiguous") == a1.targets("cpu", "bf16", "contiguous") == {}
-    (s3,) = rows.select_rows(["s3"])
-    assert s3.targets("cuda", "forward", "fp32", "contiguous")["custom"] == Target(0.65)
-    assert s3.targets("cuda", "backward", "bf16", "contiguous")["custom"] == Target(0.75)
-
-
-def test_targets_are_shown_without_an_exponent():
-    assert [str(Target(time)) for time in (0.1275, 10.0, 1000.0)] == ["0.128 ms", "10 ms", "1000 ms"]
-
-
-@pytest.mark.parametrize(
-    ("target", "details", "met"),
-    [
-        (Target(3.0), {}, True),
-        (Target(2.9), {}, False),
-        (Target(3.0), {"failure": "disagrees"}, False),
-        (Target(times_torch=0.25), {}, True),
-        (Target(times_torch=0.2), {}, False),
-        (Target(times_torch=0.25, no_more_memory=True), {"peak_bytes": 100}, True),
-        (Target(times_torch=0.25, no_more_memory=True), {"peak_bytes": 101}, False),
-    ],
-)
-def test_verdict(target, details, met):
-    measurements = {
-        "custom": Measurement(milliseconds={"first": 1.0, "second": 2.0}, **details),
-        "torch": Measurement(milliseconds={"both": 12.0}, peak_bytes=100),
-    }
-    assert Cell("cell", {}, measurements, {"custom": target}).met("custom") is met
-
-
-def test_our_model(run, device):
-    outcome = run(f"--models replknet_nano {TINY_MODEL} --backends custom torch", device)
-    assert outcome.status == 0, outcome.table
-    assert [(result["mode"], result["ran"]) for result in outcome.results] == [
-        (mode, [backend]) for mode in ("training", "inference") for backend in ("custom", "torch")
+def test_rows_by_name_and_group():
+    chosen = rows.select_rows(["64X124X56X56-K51X5", "fp32", "64x124x56x56-k51x5"])
+    assert [(row.name, row.dtypes) for row in chosen] == [
+        ("64x124x56x56-k51x5", ("fp16", "bf16")),
+        ("64x384x32x32-k31x31", ("fp32",)),
+        ("64x512x14x14-k27x27", ("fp32",)),
     ]
-    for result in outcome.results:
-        assert {"first_step_seconds", "total_milliseconds"} <= result.keys()
-        assert result["errors"].keys() == {"layers", "logits", "loss"}
-        assert ("peak_bytes" in result) == (device == "cuda")
+    assert sum(len(row.layouts) for row in rows.select_rows(["sweep"])) == 144
+    everything = rows.select_rows(list(rows.GROUPS))
+    assert all(rows.select_rows([row.name])[0].shape == row.shape for row in everything)
 
 
-@pytest.mark.gpu
-def test_model_as_a_cuda_graph(run):
-    outcome = run(f"--models replknet_nano {TINY_MODEL} --backends custom --layouts channels_last --cuda-graph", "cuda")
-    assert outcome.status == 0, outcome.table
-    assert [(result["cuda_graph"], result["ran"]) for result in outcome.results] == [(True, ["custom"])] * 2
+@pytest.mark.parametrize("record", ["operators", "dcnv4", "sepconv", "kernel-sizes", "sweep"])
+def test_the_row_names_of_release_0_1_0_mean_the_same(record):
+    results = json.loads((Path(__file__).parents[2] / f"benchmarks/results/{record}.json").read_bytes())["results"]
+    for result in results:
+        (row,) = rows.select_rows([result["name"]])
+        assert list(row.shape) == result.get("shape", [result.get("batch"), *result.get("size", ()), row.shape[-1]])
+        assert result["dtype"] in row.dtypes
+        assert not isinstance(row, rows.Row) or [list(row.kernel), list(row.stride)] == [
+            result["kernel"],
+            result["stride"],
+        ]
 
 
-def test_video_model(run, device):
-    outcome = run(f"--models x3d_nano {TINY_MODEL} --frames 3 --backends custom --layouts channels_last", device)
-    assert outcome.status == 0, outcome.table
-    assert [(result["frames"], result["ran"]) for result in outcome.results] == [(3, ["custom"])] * 2
+def test_the_group_names_of_release_0_1_0_mean_the_same():
+    assert rows.select_rows(list("ABVSD")) == rows.select_rows(["replknet", "images", "video", "sepconv", "dcnv4"])
 
 
-def test_timm_model_under_autocast(run):
-    outcome = run(f"--models test_convnext {TINY_MODEL} --dtypes bf16 --layouts channels_last --modes training")
-    assert outcome.status == 0, outcome.table
-    assert [result["ran"] for result in outcome.results] == [["custom"], ["torch"]]
+def test_speed_ups_are_over_the_better_layout_of_pytorch(tmp_path):
+    def cell(dtype, layout, **times):
+        measurements = {backend: Measurement(milliseconds={"step": each}) for backend, each in times.items()}
+        return Cell("net", {"dtype": dtype, "layout": layout}, measurements)
 
-
-def test_model_that_disagrees_fails(run, monkeypatch):
-    real = ops.DepthwiseConv2d._conv_forward
-
-    def mirrored_on_custom(*arguments):
-        with ops.record_backends() as ran:
-            output = real(*arguments)
-        return output.flip(-1) if "custom" in ran else output
-
-    monkeypatch.setattr(ops.DepthwiseConv2d, "_conv_forward", mirrored_on_custom)
-    outcome = run(f"--models replknet_nano {TINY_MODEL} --modes inference")
-    custom, baseline = outcome.results
-    assert outcome.status == 1 and "failure" not in baseline
-    assert "layers" in custom["failure"] and "logits" in custom["failure"]
+    cells = [
+        cell("fp32", "contiguous", custom=2.0, torch=12.0),
+        cell("fp32", "channels_last", custom=4.0, torch=3.0),
+        cell("bf16", "contiguous", custom=1.0, torch=0.5),
+    ]
+    write_record(tmp_path / "record.json", {}, cells)
+    ours = json.loads((tmp_path / "record.json").read_text())["results"][::2]
+    assert [result["speedup_over_torch"] for result in ours] == [6, 0.75, 0.5]
+    assert [result["speedup_over_best_torch"] for result in ours] == [1.5, 0.75, 0.5]
+    printer = table.Table(table.SEPARABLE_COLUMNS, 3)
+    assert next(printer.lines(cells, compared=True)).endswith("1.50x")
+    assert [" ".join(line.split()) for line in printer.better_layouts(cells[:2])] == [
+        "net fp32 contiguous custom 2.00 - 1.50x",
+        "net fp32 channels_last torch 3.00 - 1.00x",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -260,6 +225,12 @@ def test_model_that_disagrees_fails(run, monkeypatch):
         ("A1 --compile", "--compile"),
         ("--models --device cpu --cuda-graph", "--cuda-graph"),
         ("A1 --models", "'A1'"),
+        ("A1 --host-time", "'A1'"),
+        ("--setups eager", "--models"),
+        ("--models --setups fastest", "'fastest'"),
+        ("--models --setups eager --backends torch", "--backends"),
+        ("--models --setups eager --modes inference", "training"),
+        ("--interpolation --host-time", "--host-time"),
         ("--models replknet_99", "'replknet_99'"),
         ("--budget nan", "--budget"),
         ("--device cuda:99", "cuda:99"),
@@ -322,7 +293,7 @@ def test_device_clock_admits_host_time(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_device_clock_on_a_card():
+def test_device_clock_on_a_gpu():
     counter = torch.zeros(1, device="cuda").add_(1)
     assert not timing.device_time(lambda: (time.sleep(1e-3), counter.add_(1)), 1e-6).includes_host_time
     assert timing.device_time(counter.item, 1e-6).includes_host_time

@@ -8,11 +8,10 @@ from emulator import GPUS, EmulatedGpu
 from widekernel import ops
 from widekernel.cli import bench
 from widekernel.cli.benchmarks import deformable, rows, tuning
-from widekernel.cli.benchmarks.cells import Measurement
 from widekernel.ops.dcnv4 import cuda, plans, tilings, tuned
 from widekernel.ops.dcnv4.plans import Task, Tiling
 
-SMALL = rows.GROUPS["D"][1]._replace(shape=(3, 6, 7, 64))
+SMALL = rows.GROUPS["dcnv4"][1]._replace(shape=(3, 6, 7, 64))
 H100 = GPUS[90]
 FAST, SLOW = Tiling(3, 7, 2, 2), Tiling(6, 7, 2, 4)
 
@@ -58,15 +57,6 @@ def test_wrong_offset_gradient_of_the_last_sample_fails(run, monkeypatch):
     status, _, results = run("--shape 3,8,6,7 --groups 2")
     assert status == 1
     assert ["offset_gradient" in result.get("failure", "") for result in results] == [False, False, True, False]
-
-
-def test_other_shapes_are_held_against_the_time_of_d2(monkeypatch):
-    monkeypatch.setattr(deformable, "measure_passes", lambda *_: {"custom": Measurement(milliseconds={"any": 0.08})})
-    d2, twenty = rows.select_rows(["D2", "D-20-channels"])
-    measure = deformable.Rows(torch.device("cuda"), 1).measure
-    assert measure(twenty, "forward", "fp16", ["custom"]).targets["custom"].milliseconds == pytest.approx(0.15)
-    assert measure(d2, "backward", "fp16", ["custom"]).targets["custom"].milliseconds == 0.44
-    assert not measure(d2, "backward", "fp32", ["custom"]).targets
 
 
 @pytest.mark.parametrize(

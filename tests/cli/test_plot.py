@@ -21,14 +21,19 @@ def plot():
 def test_a_failed_measurement_is_named_and_not_drawn(plot, tmp_path):
     def cell(row):
         settings = {"shape": row.shape, "kernel": row.kernel, "stride": row.stride, "dtype": "bf16", "layout": "any"}
-        wrong = Measurement(milliseconds={"forward": 9.0}, failure="disagrees" if row.name == "K7" else None)
-        return Cell(row.name, settings, {"custom": Measurement(milliseconds={"forward": 1.0}), "cudnn": wrong}, {})
+        wrong = Measurement(milliseconds={"forward": 9.0}, failure="disagrees" if row.kernel == (7, 7) else None)
+        return Cell(row.name, settings, {"custom": Measurement(milliseconds={"forward": 1.0}), "cudnn": wrong})
 
     write_record(tmp_path / "record.json", {"device": "Some GPU"}, list(map(cell, rows.select_rows(["kernel-sizes"]))))
     figure = plot["draw"](json.loads((tmp_path / "record.json").read_text()))
     (axes,) = figure.axes
     assert [[size for size, time in line.get_xydata() if math.isnan(time)] for line in axes.lines] == [[], [7]]
     assert figure.get_supxlabel().endswith("cuDNN at 7") and axes.get_title("left").startswith("Some GPU")
+
+
+def test_the_published_record_is_drawn(plot, tmp_path):
+    plot["main"]([str(BENCHMARKS / "results/kernel-sizes.json"), "-o", str(tmp_path / "plot.png")])
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

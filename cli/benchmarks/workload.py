@@ -1,0 +1,128 @@
+"""A whole model to time: its random weights and batch, and how its results are checked."""
+
+from typing import NamedTuple
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.layers import DropPath
+from timm.models import get_arch_name
+from torch import Tensor, nn
+
+from ... import ops
+from ...models.video.clips import CLIP_FORMATS, takes_clips
+from ...ops.layout import memory_format
+from .agreement import relative_error
+from .cells import DTYPES, Measurement, in_layout
+
+LOSS_BOUND = 0.02
+# A deep network magnifies rounding by an amount that only a run can tell, so plain PyTorch's error sets the bound.
+LOGITS_FACTOR, LOGITS_FLOOR = 3, 1e-3
+
+_CLIP_BATCH_SIZES = {"replknet3d_31b": 4, "csn_r101": 8}
+
+METHOD = (
+    "Random weights and images, without dropout; DCNv4's offsets are of about a pixel. The loss must be within "
+    f"{LOSS_BOUND:.0%} of plain PyTorch's in the same dtype. Against fp32, the logits must be within {LOGITS_FLOOR:g} "
+    f"or {LOGITS_FACTOR} times the error of plain PyTorch in the same dtype. The first step includes compiling or "
+    "loading kernels and, early in a process, starting PyTorch's libraries."
+)
+
+
+class Workload(NamedTuple):
+    model: str
+    mode: str  # "training" or "inference"
+    batch_size: int
+    image_size: int
+    dtype: str
+    layout: str
+    frames: int | None = None  # of a clip, for video models
+    cuda_graph: bool = False
+    compile: bool = False
+
+    @property
+    def settings(self) -> dict[str, object]:
+        return {name: value for name, value in self._asdict().items() if name != "model" and value}
+
+    def create_model(self, device: torch.device) -> nn.Module:
+        """As timm builds it, with the same weights at every call."""
+        torch.manual_seed(0)
+        with device:
+            model = timm.create_model(self.model)
+        _scatter_points(model)
+        for layer in model.to(device).modules():
+            # Their masks depend on the dtype, the compiler and the step, which would hide any error in the logits.
+            if isinstance(layer, (nn.Dropout, DropPath)):
+                layer.eval()
+        return model
+
+    def in_layout(self, model: nn.Module) -> nn.Module:
+        if self.layout == "channels_last":
+            model.to(memory_format=memory_format(5 if self.frames else 4, channels_last=True))
+        return model
+
+    def batch(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Images and labels, the same at every call."""
+        shape = (self.batch_size, 3, *filter(None, [self.frames]), self.image_size, self.image_size)
+        images = torch.randn(shape, generator=torch.Generator(device).manual_seed(1), device=device)
+        return in_layout(images, self.layout), torch.arange(self.batch_size, device=device)
+
+
+class Outputs(NamedTuple):
+    logits: Tensor
+    loss: Tensor
+
+
+class Reference:
+    """What plain PyTorch computes, in fp32 and in `dtype`."""
+
+    def __init__(self, model: nn.Module, images: Tensor, labels: Tensor, dtype: str) -> None:
+        with ops.use_backend("torch"):
+            exact, rounded = (forward(model, images, labels, each) for each in ("fp32", dtype))
+        self._logits, self._loss = exact.logits.cpu(), rounded.loss.cpu()
+        self._logits_bound = max(LOGITS_FLOOR, LOGITS_FACTOR * relative_error(rounded.logits, exact.logits))
+
+    def judge(self, outputs: Outputs, measurement: Measurement) -> None:
+        judge("logits", relative_error(outputs.logits.cpu(), self._logits), self._logits_bound, measurement)
+        judge("loss", relative_error(outputs.loss.cpu(), self._loss), LOSS_BOUND, measurement)
+
+
+def judge(name: str, error: float, bound: float, measurement: Measurement) -> None:
+    measurement.errors[name] = error
+    if not error <= bound:
+        opening = f"{measurement.failure};" if measurement.failure else "disagrees with plain PyTorch:"
+        measurement.failure = f"{opening} {name} off by {error:.1e}, over {bound:.1e}"
+
+
+def default_frames(model: str) -> int | None:
+    return CLIP_FORMATS[get_arch_name(model)].frames if takes_clips(model) else None
+
+
+def default_batch_size(model: str, on_gpu: bool) -> int:
+    if not on_gpu:
+        return 2 if takes_clips(model) else 8
+    return _CLIP_BATCH_SIZES.get(get_arch_name(model), 16) if takes_clips(model) else 64
+
+
+def autocast(device: torch.device, dtype: str) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[dtype] if dtype != "fp32" else None, enabled=dtype != "fp32")
+
+
+def criterion(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), labels % logits.shape[1])
+
+
+@torch.no_grad()
+def forward(model: nn.Module, images: Tensor, labels: Tensor, dtype: str) -> Outputs:
+    with autocast(images.device, dtype):
+        logits = model(images)
+    return Outputs(logits, criterion(logits, labels))
+
+
+@torch.no_grad()
+def _scatter_points(model: nn.Module) -> None:
+    """A fresh DCNv4 weights a regular grid by zero, which would flatter its time and leave nothing to check."""
+    for layer in model.modules():
+        if isinstance(layer, ops.DCNv4):
+            layer.offset_mask.weight.normal_(std=0.5 / layer.channels**0.5)
+            layer.offset_mask.bias.uniform_(-1, 1)
