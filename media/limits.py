@@ -8,6 +8,7 @@ from ..errors import InputError
 MAX_SIDE = 16384
 MAX_PIXELS = 8192 * 8192
 MAX_IMAGE_SIZE = 4096  # the side of a classifier's input
+MAX_PNG_TEXT = 32 * 2**20  # bytes of one compressed chunk, unpacked
 MAX_FACTOR = 128
 MAX_RATE = 1000  # Matroska counts in milliseconds
 

@@ -1,18 +1,21 @@
-"""Finds images, and reads them as a viewer shows them."""
+"""Finds images, and reads them as a viewer shows them. Training and every command decode through this module."""
 
 import io
-import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from numpy.typing import NDArray
+from PIL import Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from ... import moves
 from ...errors import InputError
 from ..files.listing import walk
+from ..limits import MAX_PNG_TEXT
+from . import samples
 
 # HEIC is listed so that it is reported where Pillow has no plugin for it.
 IMAGE_SUFFIXES = (
@@ -21,7 +24,11 @@ IMAGE_SUFFIXES = (
 )
 # Pillow detects the format by content, and would hand a PostScript file of any name to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM")
-_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, struct.error)
+
+# Editors and generators write more text than Pillow's default of 1 MiB a chunk. Its limit on all chunks stays.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PNG_TEXT)
+
+ImageSource = str | PathLike[str] | IO[bytes]
 
 
 class UnreadableImage(InputError):
@@ -37,43 +44,73 @@ def list_images(folder: str | PathLike[str]) -> list[Path]:
     return [Path(parent, name) for parent, names in walk(folder) for name in names if is_image(name)]
 
 
-def read_image(
-    source: str | PathLike[str] | IO[bytes], name: str | None = None, sufficient_side: int | None = None
-) -> Image.Image:
+def read_image(source: ImageSource, name: str | None = None, sufficient_side: int | None = None) -> Image.Image:
     """Decode to upright 8-bit RGB, with white behind what is transparent. `name` stands for an open file in errors.
 
     A JPEG comes at a half, a quarter or an eighth of its size if both sides then still have `sufficient_side` pixels.
     """
-    Image.init()
+    with opened_image(source, name) as image:
+        if is_deep(image):
+            return Image.fromarray(_deep_rgb(image, np.uint8))
+        if sufficient_side:
+            image.draft(None, (sufficient_side, sufficient_side))
+        return _rgb(image)
+
+
+def read_pixels(source: ImageSource, name: str | None = None) -> NDArray:
+    """The same image shaped (height, width, 3): uint16 if it has more than 8 bits, and else uint8."""
+    with opened_image(source, name) as image:
+        return _deep_rgb(image, np.uint16) if is_deep(image) else np.array(_rgb(image))
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether more than 8 bits can be read of an image that is open and not yet loaded."""
+    return samples.has_deep_grey(image) or samples.has_deep_colour(image)
+
+
+@contextmanager
+def opened_image(source: ImageSource, name: str | None = None) -> Iterator[Image.Image]:
+    """Yield the image with only its header read. Any failure to decode it in the block is an `UnreadableImage`."""
     try:
-        with Image.open(source, formats=[known for known in _FORMATS if known in Image.OPEN]) as image:
-            if sufficient_side:
-                image.draft(None, (sufficient_side, sufficient_side))
-            image.load()
-            with suppress(*_DAMAGE):  # broken EXIF data does not spoil the pixels
-                ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+        with ExitStack() as stack:
+            # Given a name, Pillow maps the file into memory, at the wrong width if it is a rotated TIFF.
+            file = stack.enter_context(open(source, "rb")) if isinstance(source, str | PathLike) else source
+            yield stack.enter_context(_open(file))
+    except InputError:
+        raise
     except UnidentifiedImageError as error:
-        raise UnreadableImage(f"{name or source} is empty, or not an image that Pillow can read") from error
-    except (*_DAMAGE, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = "it is empty, damaged, or in a format that Pillow lacks"
+        raise UnreadableImage(f"{name or source} cannot be read as an image: {cause}") from error
+    except Exception as error:  # a decoder can raise anything for a damaged file, a MemoryError too
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise UnreadableImage(f"{name or source} cannot be read as an image: {cause}") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # `convert` would clip at 255
-        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise InputError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
-        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+def _open(file: IO[bytes]) -> Image.Image:
+    Image.init()
+    image = Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
+    samples.prepare(image)
+    return image
+
+
+def _deep_rgb(image: Image.Image, dtype: type[np.unsignedinteger]) -> NDArray:
+    values = samples.read_samples(image, lambda: _open(image.fp))  # type: ignore[attr-defined]
+    values *= np.iinfo(dtype).max
+    pixels = values.round(out=values).astype(dtype)
+    return pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    samples.load_upright(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):
             managed = ImageCms.profileToProfile(
                 image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
             )
             image = managed or image
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        straight = image.convert("LA") if image.mode == "La" else image
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), straight.convert("RGBA"))
     return image.convert("RGB")
 
 

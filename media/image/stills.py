@@ -1,14 +1,14 @@
 """Reads and writes single frames as image files, with all their bits. Needs no PyTorch."""
 
-import re
+import io
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
+from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
 from ...errors import InputError
 from ..files.listing import list_entries
@@ -16,7 +16,8 @@ from ..limits import check_size
 from ..pyav import av
 from ..video.clip import Colour
 from ..video.planes import Planes
-from .images import is_image, read_image
+from .images import is_deep, is_image, opened_image, read_pixels
+from .samples import orientation, stores_deep_colour
 
 # Pillow's format and settings, by suffix.
 _JPEG = ("JPEG", {"quality": 95, "subsampling": 0})
@@ -43,6 +44,7 @@ class Still:
     depth: int
     transparent: Path | None  # the first file with transparency
     profile: bytes | None  # ICC, where it describes the RGB values that `read_still` gives
+    reduced: Path | None = None  # the first file of which only 8 of 16 bits can be read
 
 
 def list_stills(folder: Path) -> list[Path]:
@@ -57,34 +59,38 @@ def inspect_stills(files: Sequence[Path]) -> Still:
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):  # our limit is lower
         clip = _inspect(files[0])
         for file in files[1:]:
-            still = _inspect(file)
+            still = _inspect(file, (clip.width, clip.height))
             if (still.width, still.height) != (clip.width, clip.height):
                 raise InputError(
                     f"{file} is {still.width}x{still.height}, but {files[0].name} is {clip.width}x{clip.height}"
                 )
-            clip = replace(clip, depth=max(clip.depth, still.depth), transparent=clip.transparent or still.transparent)
+            clip = replace(
+                clip,
+                depth=max(clip.depth, still.depth),
+                transparent=clip.transparent or still.transparent,
+                reduced=clip.reduced or still.reduced,
+            )
     return clip
 
 
-def _inspect(path: Path) -> Still:
-    with _opened(path) as image:
-        width, height = image.size
-        deep = _is_deep(image)
-        # A PNG would be decoded whole in search of late EXIF data. Pillow turns a TIFF's size itself.
-        if not deep and image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info):
-            with suppress(SyntaxError, ValueError, TypeError):  # broken EXIF data does not spoil the pixels
-                if image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8):
-                    width, height = height, width
+def _inspect(path: Path, expected: tuple[int, int] | None = None) -> Still:
+    with opened_image(path) as image:
+        # Pillow gives a TIFF's size upright, and any other as it is stored.
+        size = (image.tag_v2[IMAGEWIDTH], image.tag_v2[IMAGELENGTH]) if isinstance(image, TiffImageFile) else image.size
+        check_size(path, *size)
+        deep = is_deep(image)
+        reduced = path if stores_deep_colour(image) and not deep else None
         profile = image.info.get("icc_profile") if image.mode.startswith(("RGB", "P")) else None
-        return Still(width, height, 16 if deep else 8, path if image.has_transparency_data else None, profile)
+        transparent = path if image.has_transparency_data else None
+        # A PNG's orientation costs decoding it, so one that has the clip's size is taken to be upright.
+        turned = (image.format, size) != ("PNG", expected) and orientation(image) > 4
+        width, height = size[::-1] if turned else size
+        return Still(width, height, 16 if deep else 8, transparent, profile, reduced)
 
 
 def read_still(path: Path) -> Planes:
-    with _opened(path) as image:
-        if _is_deep(image):  # Pillow would keep only 8 bits
-            with path.open("rb") as file, av.open(file, "r") as container:
-                return Planes.of(next(container.decode(video=0)))
-    return Planes((np.array(read_image(path)),), Colour())
+    pixels = read_pixels(path)
+    return Planes((pixels,), Colour(depth=8 * pixels.itemsize))
 
 
 def deepest(path: Path) -> int:
@@ -98,7 +104,9 @@ def write_still(path: Path, suffix: str, packed: np.ndarray, profile: bytes | No
     """Write RGB shaped (height, width, 3) in the format of `suffix`. Only 8-bit images carry the `profile`."""
     name, settings = _FORMATS[suffix.lower()]
     if packed.dtype == np.uint8:
-        Image.fromarray(packed).save(path, name, icc_profile=profile, **settings)
+        content = io.BytesIO()  # given a file, Pillow takes a short write for a whole one
+        Image.fromarray(packed).save(content, name, icc_profile=profile, **settings)
+        path.write_bytes(content.getbuffer())
         return
     codec, layout = _DEEP[name]
     encoder = av.CodecContext.create(codec, "w")
@@ -106,21 +114,3 @@ def write_still(path: Path, suffix: str, packed: np.ndarray, profile: bytes | No
     encoder.height, encoder.width, encoder.pix_fmt = *packed.shape[:2], layout
     frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(packed), layout)
     path.write_bytes(b"".join(map(bytes, encoder.encode(frame) + encoder.encode(None))))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            check_size(path, *image.size)
-            yield image
-    except (OSError, SyntaxError, StopIteration, Image.DecompressionBombError, av.FFmpegError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{path} cannot be read as an image: {cause}") from error
-
-
-def _is_deep(image: Image.Image) -> bool:
-    tiles = getattr(image, "tile", ())
-    if any(tile[0] == "ppm" for tile in tiles):  # a PPM whose maximum is not 255
-        return True
-    return image.mode.startswith("I") or any(re.search(";16[BLN]", str(tile)) for tile in tiles)

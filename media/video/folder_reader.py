@@ -42,6 +42,8 @@ class FolderReader:
         still = inspect_stills(self.files)
         if still.transparent:
             self.notices.add(f"{still.transparent}: transparency is left out")
+        if still.reduced:
+            self.notices.add(f"{still.reduced}: only 8 of its 16 bits can be read; save it as PNG to keep them")
         self.profile = still.profile
         self.picture = Picture(still.width, still.height, Colour(depth=still.depth))
         self.timing = Timing(rate, 1 / rate, Fraction(0), len(self.files) / rate, len(self.files))

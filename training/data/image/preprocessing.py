@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from PIL.Image import Image, fromarray
 from timm.data import create_transform
-from timm.data.transforms import RandomResizedCropAndInterpolation
+from timm.data.transforms import RandomResizedCropAndInterpolation, ResizeKeepRatio
 from torch import Tensor, nn
+from torchvision.transforms.functional import pil_modes_mapping
 from torchvision.transforms.v2.functional import InterpolationMode, pil_to_tensor, resize
 
 from ....errors import InputError
@@ -17,6 +18,7 @@ from ..config import DataConfig
 
 _PILLOW_MODES = {1: "L", 3: "RGB"}
 _SMALL_SIDE = 128  # below it, resizing as a tensor is hardly faster
+_MOST_CROPS = 8  # the area, in crops, up to which an image is resized whole
 
 
 def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | None) -> dict[str, Any]:
@@ -43,6 +45,8 @@ class Preprocess:
         self.sufficient_side: int | None = None  # at which even the narrowest random crop is not enlarged
         if augment is None:
             self.transform = create_transform(**preprocessing)
+            if preprocessing.get("crop_mode") != "squash":
+                self.transform.transforms[0] = partial(_resize_for_crop, self.transform.transforms[0], size)
             return
         area = augment.min_crop_area
         ratio = max(area, 3 / 4)  # beyond these proportions a crop of that area does not fit a square image
@@ -71,6 +75,24 @@ class Preprocess:
         self._statistics = self._statistics.to(batch.device)  # kept there, since each copy would wait for the GPU
         images = batch.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
         return images.div_(255).sub_(self._statistics[0]).div_(self._statistics[1])
+
+
+def _resize_for_crop(step: Any, crop: list[int], image: Image) -> Image:
+    """The same as timm's resizing `step`, but of a very long image only the centre that the crop will keep."""
+    if isinstance(step, ResizeKeepRatio):
+        height, width = step.get_params(image, step.size, step.longest)
+    else:  # torchvision's, to a shorter side
+        width, height = (int(step.size * side / min(image.size)) for side in image.size)
+    if 0 < height * width <= _MOST_CROPS * math.prod(crop):
+        return step(image)
+    height, width = max(height, 1), max(width, 1)
+    rows, columns = min(height, crop[0]), min(width, crop[1])
+    top, left = round((height - rows) / 2), round((width - columns) / 2)
+    box = (
+        *(left * image.width / width, top * image.height / height),
+        *((left + columns) * image.width / width, (top + rows) * image.height / height),
+    )
+    return image.resize((columns, rows), pil_modes_mapping[step.interpolation], box)
 
 
 def _crop_and_resize(crop: RandomResizedCropAndInterpolation, image: Image) -> Image:

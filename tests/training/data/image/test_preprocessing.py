@@ -68,3 +68,33 @@ def test_the_task_gets_normalised_batches_in_its_precision(quick, monkeypatch):
     train([*quick, "trainer.max_steps=1", "trainer.precision=64-true"])
     (images,) = got
     assert images.dtype == torch.float64 and images.shape == (8, 3, 32, 32) and -3 < images.min() < 0 < images.max() < 3
+
+
+def evaluation_settings(crop_mode, height=32):
+    statistics = {"mean": [0.0] * 3, "std": [1.0] * 3, "interpolation": "bicubic"}
+    return {"input_size": [3, height, 32], "crop_pct": 0.875, "crop_mode": crop_mode, **statistics}
+
+
+@pytest.mark.parametrize("size", [(400, 13), (7, 301), (900, 50), (70, 50)])
+@pytest.mark.parametrize("height", [32, 48])
+def test_a_long_image_gets_timms_crop(size, height):
+    """In middle tones: Pillow clips between its two passes, whose order it chooses by the sizes."""
+    noise = torch.randint(64, 192, (*size[::-1], 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    image, settings = Image.fromarray(noise.numpy()), evaluation_settings("center", height)
+    expected = create_transform(**settings)(image)
+    torch.testing.assert_close(Preprocess(settings)(image), expected, rtol=0, atol=1.01 / 255)
+
+
+@pytest.mark.parametrize("size", [(20000, 1), (1, 20000)])
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_memory_follows_the_output_whatever_the_aspect(monkeypatch, size, crop_mode):
+    resize, areas = Image.Image.resize, []
+
+    def recording(image, size, *arguments, **options):
+        areas.append(size[0] * size[1])
+        return resize(image, size, *arguments, **options)
+
+    monkeypatch.setattr(Image.Image, "resize", recording)
+    pixels = Preprocess(evaluation_settings(crop_mode))(Image.new("RGB", size, "red"))
+    assert pixels.shape == (3, 32, 32) and pixels.amax((1, 2)).tolist() == [1, 0, 0]
+    assert max(areas) <= 2 * 32 * 32
