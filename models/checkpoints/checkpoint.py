@@ -1,6 +1,7 @@
 """Reads weight files: the authors', timm's and ours. Defines the description that makes ours self-contained."""
 
 import argparse
+import hashlib
 import json
 import os
 import zipfile
@@ -17,6 +18,7 @@ from torch import Tensor
 from ...errors import InputError
 
 DESCRIPTION_KEY = "widekernel"
+CHECKSUM_KEY = "widekernel_sha256"  # in the metadata of a safetensors file
 # Raise it only when an older release would misread a new file. Every earlier version stays readable.
 FORMAT_VERSION = 1
 
@@ -89,12 +91,12 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         raise IsADirectoryError(f"checkpoint {path} is a folder; name a file, such as checkpoints/best.ckpt in it")
     try:
         content = _load_safetensors(path) if _is_safetensors(path) else _load_pickled(path)
-    except PermissionError:
+    except (PermissionError, InputError):
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(
-            f"cannot read checkpoint {path} ({path.stat().st_size:,} bytes): it is truncated, is no weight file, "
-            "or needs code to run in order to load"
+            f"cannot read checkpoint {path} ({path.stat().st_size:,} bytes): it is truncated or damaged, "
+            "is no weight file, or needs code to run in order to load"
         ) from error
 
     if not isinstance(content, Mapping):
@@ -113,12 +115,13 @@ def unwrap(content: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def write_safetensors(path: Path, state_dict: Mapping[str, Tensor], description: Description) -> None:
-    """The description goes into the file's metadata, as JSON."""
+    """The description goes into the file's metadata, as JSON, beside a checksum of it and of the tensors."""
     # Copies, because the format refuses tensors that share memory.
     tensors = {
         key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in state_dict.items()
     }
     metadata = {"format": "pt", DESCRIPTION_KEY: json.dumps(description.to_dict())}
+    metadata[CHECKSUM_KEY] = _checksum(tensors, metadata[DESCRIPTION_KEY])
     path.write_bytes(safetensors.torch.save(tensors, metadata))  # save_file would make it readable by its owner alone
 
 
@@ -130,9 +133,33 @@ def _is_safetensors(path: Path) -> bool:
 def _load_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, framework="pt") as file:
         content: dict[str, Any] = {"state_dict": {key: file.get_tensor(key) for key in file.keys()}}  # noqa: SIM118
-        if description := (file.metadata() or {}).get(DESCRIPTION_KEY):
-            content[DESCRIPTION_KEY] = json.loads(description)
+        metadata = file.metadata() or {}
+    description = metadata.get(DESCRIPTION_KEY, "")
+    if CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != _checksum(content["state_dict"], description):
+        raise _damaged(path, f"its content does not match the checksum {CHECKSUM_KEY} in its metadata")
+    if description:
+        content[DESCRIPTION_KEY] = json.loads(description)
     return content
+
+
+def _checksum(tensors: Mapping[str, Tensor], description: str) -> str:
+    digest = hashlib.sha256(description.encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"\n{key} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _check_archive(path: Path) -> None:
+    """`torch.save` gives each record a CRC, which `torch.load` does not look at."""
+    with zipfile.ZipFile(path) as archive:
+        # All are zero if they were switched off with `torch.serialization.set_crc32_options`.
+        if any(record.CRC for record in archive.infolist()) and (bad := archive.testzip()):
+            raise _damaged(path, f"its record {bad} fails the file's own checksum")
+
+
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"checkpoint {path} is damaged: {cause}; copy or download it again")
 
 
 class _Ignored:
@@ -148,7 +175,8 @@ class _Ignored:
 def _load_pickled(path: Path) -> Any:
     # Training scripts leave their arguments, NumPy scalars and the like beside the weights. None of it is needed.
     stand_ins: list[Any] = [argparse.Namespace]
-    if zipfile.is_zipfile(path):  # PyTorch cannot list the names in its older format
+    if zipfile.is_zipfile(path):  # PyTorch's older format has no checksums, and its names cannot be listed
+        _check_archive(path)
         stand_ins += [(_Ignored, name) for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)]
     with torch.serialization.safe_globals(stand_ins):
         return torch.load(path, map_location="cpu", weights_only=True)
