@@ -1,12 +1,15 @@
 """`widekernel erf`: draws the effective receptive field of one model, or of several side by side."""
 
 import argparse
+import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
-from ..media.files.publishing import check_output, published
+from ..media.files.publishing import check_not_an_input, check_output, published
+from ..media.image.images import list_images
 from ..media.terminal import printable, show
 from .arguments import Parser, image_side, positive_count
 
@@ -36,8 +39,10 @@ def main(argv: list[str]) -> int:
         raise InputError(f"--samples must be at most {MAX_SAMPLES}, got {options.samples}")
     if options.size < MIN_SIZE:
         raise InputError(f"--size must be at least {MIN_SIZE}, got {options.size}")
-    for source in [*options.checkpoints, *options.images]:
-        check_output(output, Path(source), options.overwrite)
+    folders = filter(os.path.isdir, map(os.path.expanduser, options.images))
+    in_folders = (file for folder in folders for file in list_images(folder))
+    check_not_an_input(output, chain(options.checkpoints, options.images, in_folders))
+    check_output(output, overwrite=options.overwrite)
 
     from ..media.plots.receptive_fields import draw_fields
     from ..ops import record_backends, use_backend

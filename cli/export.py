@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..media.files.publishing import check_output
+from ..media.files.publishing import check_not_an_input, check_output
 from ..media.terminal import show
 from .arguments import Parser, open_classifier
 
@@ -19,7 +19,8 @@ def main(argv: list[str]) -> int:
     if isinstance(options, int):
         return options
     output: Path = options.output
-    check_output(output, Path(options.checkpoint), options.overwrite)
+    check_not_an_input(output, filter(None, [options.checkpoint, options.class_names]))
+    check_output(output, overwrite=options.overwrite)
 
     from ..training.export import check_format, export  # late, so that help and refusals do not wait for PyTorch
 
@@ -27,8 +28,9 @@ def main(argv: list[str]) -> int:
     classifier = open_classifier(options)
     report = export(classifier, output, fixed_size=options.fixed_size, overwrite=options.overwrite)
     description = classifier.description
+    size = f" ({output.stat().st_size / 1e6:.1f} MB)" if output.is_file() else ""
     show(
-        f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB): {description.model_name}, "
+        f"Wrote {output}{size}: {description.model_name}, "
         f"{len(description.class_names)} classes, {report.norms_after} of {report.norms_before} BatchNorm layers left"
     )
     if report.any_resolution is not None:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from .. import media
 from ..errors import InputError
 from ..media import limits
+from ..media.files.publishing import check_not_an_input
 from ..media.image.images import is_image
 from ..media.interpolation import request
 from ..media.terminal import show
@@ -44,6 +45,7 @@ def main(argv: list[str]) -> int:
     options = _parser().read(argv)
     if isinstance(options, int):
         return options
+    check_not_an_input(Path(options.output), filter(None, [options.checkpoint]))
     with _stopping_cleanly():
         report = _one_image(options) if is_image(options.output) else _video(options)
     if not options.quiet:

@@ -4,15 +4,17 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..media.files.publishing import check_output, published
+from ..media.files.listing import is_video, walk
+from ..media.files.publishing import check_not_an_input, check_output, published
 from ..media.files.spreadsheet import write_csv
+from ..media.image.images import is_image
 from ..media.terminal import encodable, printable, printable_lines, show
 from .arguments import Parser, open_classifier, positive_count
 
@@ -34,8 +36,9 @@ def main(argv: list[str]) -> int:
     if isinstance(options, int):
         return options
     output: Path | None = options.output
-    for source in [options.checkpoint, *options.inputs] if output else []:
-        check_output(options.output, Path(source), options.overwrite)
+    if output:
+        check_not_an_input(output, _input_files(options))
+        check_output(output, overwrite=options.overwrite)
     suffix = output.suffix.lower().lstrip(".") if output else ""
     chosen = options.format or (suffix if suffix in _FORMATS else "table")
 
@@ -52,14 +55,20 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _input_files(options: argparse.Namespace) -> Iterator[str | Path]:
+    yield from filter(None, [options.checkpoint, options.class_names, *options.inputs])
+    for folder in filter(os.path.isdir, map(os.path.expanduser, options.inputs)):
+        for parent, names in walk(folder):
+            yield from (Path(parent, name) for name in names if is_image(name) or is_video(name))
+
+
 def _predict(options: argparse.Namespace) -> list["Prediction"]:
     from ..models.video.clips import takes_clips
     from ..ops import record_backends, use_backend
     from ..training.predict import find_images, find_videos, predict
 
-    if missing := [
-        name for name in options.inputs if not os.path.exists(os.path.expanduser(name))
-    ]:  # before any download
+    # Checked before any download.
+    if missing := [name for name in options.inputs if not os.path.exists(os.path.expanduser(name))]:
         raise FileNotFoundError(f"{missing[0]} does not exist")
     classifier = open_classifier(options)
     of_videos = takes_clips(classifier.description.model_name)

@@ -8,6 +8,11 @@ from os import PathLike
 _LEFT_BY_SYSTEMS = frozenset(
     {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "Thumbs.db", "desktop.ini"}
 )
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv", ".3gp"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".mxf", ".y4m"),
+)
+CLIP_SUFFIXES = (*VIDEO_SUFFIXES, ".gif")
 _NUMBER = re.compile(r"([0-9]+)")
 
 
@@ -20,6 +25,10 @@ def numeric_order(name: str) -> tuple[list[int | str], str]:
 def is_data(name: str) -> bool:
     """False for the name of a hidden file or folder, and of what systems and archivers leave behind."""
     return not name.startswith(".") and name not in _LEFT_BY_SYSTEMS
+
+
+def is_video(name: str) -> bool:
+    return name.lower().endswith(CLIP_SUFFIXES)
 
 
 def list_entries(folder: str | PathLike[str]) -> tuple[list[str], list[str]]:

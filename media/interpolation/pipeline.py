@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from ...errors import InputError
 from ..files.publishing import published
 from ..image.stills import deepest, write_still
 from ..notices import Notices
@@ -157,8 +158,9 @@ def interpolate_images(
         [planes] = Synthesiser(between, colour).between(before, after, [time], f"of {first} and {second}")
         try:
             write_still(partial, target.suffix, planes.arrays[0], reader.profile)
-        except OSError as error:
-            raise OSError(f"cannot write {target}: {error.strerror or error}") from error
+        except (OSError, ValueError) as error:  # Pillow's encoders refuse some sizes with a ValueError
+            kind = OSError if isinstance(error, OSError) else InputError
+            raise kind(f"cannot write {target}: {getattr(error, 'strerror', None) or error}") from error
     return Summary(2, 1, 1, 0, Fraction(0), tuple(notices))
 
 

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from ...errors import InputError
-from ..files.publishing import check_output, check_output_folder
+from ..files.publishing import check_not_an_input, check_output, check_output_folder
 from ..image.stills import deepest, inspect_stills, list_stills
 from ..limits import check_size, frame_rate
 from ..video.formats import check_crf, choose_codec, choose_container
@@ -51,8 +51,8 @@ def check_video_request(
         if codec is not None or crf is not None:
             raise InputError(f"codec and crf are for videos, and the output {target} is a folder of PNG frames")
     else:
-        for name in names:
-            check_output(target, name, overwrite)
+        check_not_an_input(target, list_stills(names[0]) if names[0].is_dir() else names)
+        check_output(target, overwrite=overwrite)
         choose_container(target)
         if codec is not None:  # the default follows the source's depth
             check_crf(choose_codec(target, codec, 8), crf)
@@ -70,7 +70,7 @@ def check_video_request(
 def check_image_request(first: Name, second: Name, output: Name, *, time: float = 0.5, overwrite: bool = False) -> None:
     if not 0 < time < 1:
         raise InputError(f"time must lie strictly between 0 and 1, not {time}")
-    for name in (first, second):
-        check_output(Path(output), Path(name), overwrite)
+    check_not_an_input(Path(output), [first, second])
+    check_output(Path(output), overwrite=overwrite)
     deepest(Path(output))
     inspect_stills([Path(first), Path(second)])

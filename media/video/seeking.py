@@ -14,16 +14,14 @@ from av.container import InputContainer
 from torch import Tensor
 
 from ...errors import InputError
+from ..files.listing import VIDEO_SUFFIXES
 from ..limits import check_size
 from .clip import orientation
 from .colour import to_rgb
 from .planes import display_matrix
 from .probe import main_video, open_input, probe
 
-VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv", ".3gp"),
-    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".mxf", ".y4m"),
-)
+__all__ = ["VIDEO_SUFFIXES", "SeekingReader"]
 
 
 class SeekingReader:

@@ -9,10 +9,11 @@ import numpy as np
 from torch import Tensor
 
 from ....errors import InputError
-from ....media.files.listing import is_data, list_entries, walk
+from ....media.files.listing import CLIP_SUFFIXES as CLIP_SUFFIXES
+from ....media.files.listing import is_data, is_video, list_entries, walk
 from ....media.image.images import is_image
 from ....media.pyav import av
-from ....media.video.seeking import VIDEO_SUFFIXES, SeekingReader
+from ....media.video.seeking import SeekingReader
 from ..catalogue import Entry, Medium, PackedNames
 from ..interpolation.footage import FrameFolder
 
@@ -21,15 +22,9 @@ REFERENCE_RATE = 30
 # Opening a video reads through its packets, which for a long one takes more time than decoding a clip.
 _LONG_VIDEO_FRAMES, _KEPT_VIDEOS = 1000, 256
 
-CLIP_SUFFIXES = (*VIDEO_SUFFIXES, ".gif")
-
 
 class UnreadableVideo(InputError):
     """The message names the file and the cause."""
-
-
-def is_video(name: str) -> bool:
-    return name.lower().endswith(CLIP_SUFFIXES)
 
 
 def holds_frames(names: Sequence[str]) -> bool:
