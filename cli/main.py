@@ -57,8 +57,8 @@ def main(argv: list[str] | None = None) -> int:
         status = importlib.import_module(f".{name}", __package__).main(arguments) or 0
         print(end="", flush=True)  # a failure to write would otherwise come at exit, past the handlers
         return status
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        show("; ".join(filter(None, ["interrupted", str(stop)])), sys.stderr)
         return 130
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _reader_left():

@@ -1,13 +1,18 @@
 """Reads what a training run wrote, and makes one die at a chosen moment."""
 
 import csv
+import multiprocessing.forkserver
 import os
 import signal
+import time
+from functools import partial
 from pathlib import Path
 
 import torch
+from widekernel.training.config.overrides import split_overrides
+from widekernel.training.engine.ranks import run_on_ranks
 from widekernel.training.tasks.classification import Classification
-from widekernel.training.train import _train_one_rank, train
+from widekernel.training.train import _train_one_rank, configure_training, train
 
 QUIET = ["trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
 
@@ -67,4 +72,31 @@ def train_until_saving_step(arguments, step):
 
 def lose_second_rank_at_step_4(config):
     _die_at(4, rank=1)
+    return _train_one_rank(config)
+
+
+def signal_the_group_at_step_4(arguments, number):
+    """In a session of its own, so that the group is this run alone. The file `outcome` gets the error."""
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.forkserver._forkserver.__init__()  # the ranks get a server in this group, as from a shell
+    job = partial(_signal_at_step_4, os.getpid(), number)
+    job.__module__ = _train_one_rank.__module__  # which that server imports
+    try:
+        run_on_ranks(job, configure_training(split_overrides(arguments)))
+    except (KeyboardInterrupt, InterruptedError) as error:
+        Path("outcome").write_text(f"{type(error).__name__}: {error}")
+
+
+def _signal_at_step_4(group, number, config):
+    compute_loss = Classification.compute_loss
+
+    def signalling(task, batch):
+        if (task.global_step, task.global_rank) == (4, 0):
+            os.killpg(group, number)
+            time.sleep(0.3)  # for a worker to die of it
+        return compute_loss(task, batch)
+
+    Classification.compute_loss = signalling
     return _train_one_rank(config)

@@ -15,6 +15,7 @@ from .engine.loaders import Loaders
 from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks
 from .engine.run_folder import RunFolder
 from .engine.run_log import run_log
+from .engine.stopping import StopRequest
 from .engine.trainer import build_trainer, explaining_lost_workers
 from .tasks.registry import find_data_config, find_task
 from .tasks.task import Task
@@ -29,9 +30,10 @@ def evaluate(arguments: Sequence[str]) -> dict[str, Any]:
 
 def score(task: Task, loaders: Loaders, settings: TrainerConfig) -> dict[str, Any]:
     """Run the task's model over the validation split."""
-    trainer = build_trainer(settings, logger=False, enable_checkpointing=False)
+    stop = StopRequest(deferred=False)
+    trainer = build_trainer(settings, logger=False, enable_checkpointing=False, callbacks=[stop])
     start = time.perf_counter()
-    with explaining_lost_workers():
+    with explaining_lost_workers(), stop.listening():
         trainer.validate(task, datamodule=loaders, verbose=False)
     metrics = task.scores | {"samples_per_second": task.scores["samples"] / (time.perf_counter() - start)}
     return metrics | ({"unreadable": len(loaders.unreadable)} if loaders.unreadable else {})

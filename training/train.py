@@ -1,6 +1,7 @@
 """Trains a model, then scores its best checkpoint."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -8,24 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback, Trainer, seed_everything
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from ..errors import InputError
 from ..models import load_model, read_checkpoint
 from ..ops import record_backends, use_backend
 from .callbacks.averaging import WeightAverage
-from .callbacks.checkpointing import AtomicCheckpointIO, KeepBestAndLast
+from .callbacks.checkpointing import AtomicCheckpointIO, KeepBestAndLast, awaits_validation, record_validation
 from .callbacks.progress import Progress
 from .config.overrides import compose, split_overrides, to_yaml
 from .config.schema import TrainConfig
-from .engine.loaders import Loaders
+from .engine.loaders import Loaders, training_batch_count
 from .engine.optimization import check_optimizer, prepare_model
 from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks, uses_cuda
-from .engine.resuming import KeepPosition, check_same_classes, checkpoint_to_resume
+from .engine.resuming import KeepPosition, check_position, check_same_classes, checkpoint_to_resume, read_last
 from .engine.run_folder import RunFolder
-from .engine.run_log import run_log
+from .engine.run_log import MetricsLog, run_log
 from .engine.speed import graph_obstacle
+from .engine.stopping import Stopped, StopRequest
 from .engine.trainer import build_trainer, determinism, explaining_lost_workers
 from .evaluate import report, score
 from .tasks.registry import find_task
@@ -68,39 +69,67 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
         ExitStack() as held,
     ):
         # Check the settings before claiming the folder, so that a corrected command can reuse it.
+        named_folder = config.output_dir is not None
         resume_from = checkpoint_to_resume(config)
-        task, loaders = _set_up(config, resume_from)
-        folder = on_first_rank(build_trainer(config.trainer, logger=False), lambda: _claim_folder(config, held))
+        task, loaders, unscored = _set_up(config, resume_from)
+        trainer = build_trainer(config.trainer, logger=False)
+        folder = on_first_rank(trainer, lambda: _claim_folder(config, held))
         if is_first_rank():
             log_to(folder.log)
 
-        metrics = _fit(task, loaders, folder, resume_from)
-        best = type(task)(load_model(folder.best_checkpoint), task.description)
-        metrics = score(best, loaders, config.trainer) | {"backends": sorted(backends)} | metrics
+        try:
+            if resume_from:
+                logger.info("resuming from %s", resume_from)
+            if unscored:
+                value = _score_file(folder.last_checkpoint, task, loaders)[1][task.monitor]
+                logger.info("validated %s: %s %.4f", folder.last_checkpoint.name, task.monitor, value)
+                on_first_rank(trainer, lambda: record_validation(folder, value))
+            metrics = _fit(task, loaders, folder, resume_from)
+            best, scores = _score_file(folder.best_checkpoint, task, loaders)
+        except Stopped as stop:
+            where = "" if named_folder else f" output_dir={shlex.quote(str(folder.path))}"
+            advice = "; ".join(filter(None, [stop.advice, f"to continue, repeat the command with resume=true{where}"]))
+            logger.debug("stopped by a signal; %s", advice)
+            raise Stopped(stop.number, advice) from None
+        metrics = scores | {"backends": sorted(backends)} | metrics
         if is_first_rank():
             report(best, metrics, folder)
     return metrics
 
 
-def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loaders]:
+def _score_file(checkpoint: Path, task: Task, loaders: Loaders) -> tuple[Task, dict[str, Any]]:
+    assert task.config is not None
+    loaded = type(task)(load_model(checkpoint), task.description)
+    return loaded, score(loaded, loaders, task.config.trainer)
+
+
+def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loaders, bool]:
+    """Makes every check, and writes nothing. Also returns whether the checkpoint to resume awaits its validation."""
     on_cuda = uses_cuda(config.trainer)
     if config.trainer.syncs_batchnorm and not on_cuda:
         raise InputError("trainer.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for the CPU")
     reason = graph_obstacle(config, on_cuda, config.trainer.precision)
     if config.trainer.cuda_graph and reason:
         raise InputError(f"cannot use trainer.cuda_graph=true: {reason}")
-    weights = resume_from or config.model.checkpoint
-    checkpoint = read_checkpoint(weights) if weights else None
+    checkpoint, last = None, None
+    folder = RunFolder(Path(config.output_dir or ""))
+    if resume_from:
+        checkpoint, last = read_last(folder, config)
+    elif config.model.checkpoint:
+        checkpoint = read_checkpoint(config.model.checkpoint)
     seed_everything(config.seed, verbose=False)
     task = find_task(config.task)
     setup = task.set_up_training(config, checkpoint)
-    if resume_from and checkpoint:
+    if last and checkpoint and setup.train is not None:
         check_same_classes(checkpoint, setup.description)
+        batches = training_batch_count(len(setup.train), config.data.batch_size, config.trainer.ranks)
+        check_position(last, batches, config.trainer.max_epochs)
     prepare_model(setup.model, config)
     preload = config.augmentation is not None and config.augmentation.preload
     loaders = Loaders(setup.train, setup.validation, config.data, config.seed, preload)
     loaders.unreadable.update(setup.unreadable)
-    return task(setup.model, setup.description, config), loaders
+    unscored = last is not None and awaits_validation(folder, last, config.trainer.max_steps)
+    return task(setup.model, setup.description, config), loaders, unscored
 
 
 def _claim_folder(config: TrainConfig, held: ExitStack) -> RunFolder:
@@ -117,8 +146,9 @@ def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | No
     assert config is not None
     progress = Progress(config.trainer)
     average = WeightAverage(config.optimizer.ema_decay) if config.optimizer.ema_decay else None
-    keeper = KeepBestAndLast(folder, progress, average)
-    callbacks: list[Callback] = [progress, KeepPosition(loaders), *filter(None, [average]), keeper]
+    stop = StopRequest(deferred=True)
+    keeper = KeepBestAndLast(folder, progress, average, stop)
+    callbacks: list[Callback] = [stop, progress, KeepPosition(loaders), *filter(None, [average]), keeper]
     # The step limit stays with `Progress`. Given one, Lightning skips the start-of-epoch hooks on resuming.
     trainer = build_trainer(
         config.trainer,
@@ -131,10 +161,8 @@ def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | No
         reload_dataloaders_every_n_epochs=1,
     )
     _announce(trainer, task, loaders, config, folder)
-    try:
+    with stop.listening():
         trainer.fit(task, datamodule=loaders, ckpt_path=resume_from, weights_only=True)
-    except SIGTERMException as error:  # a SystemExit that would report success
-        raise InterruptedError("stopped by SIGTERM; continue with resume=true") from error
 
     metrics = {"step": keeper.best.get("step")}
     if loaders.drawn_samples:
@@ -145,7 +173,7 @@ def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | No
 
 
 def _loggers(config: TrainConfig, folder: RunFolder) -> list[Logger]:
-    loggers: list[Logger] = [CSVLogger(folder.path, name="logs")]
+    loggers: list[Logger] = [MetricsLog(folder.path, name="logs")]
     if config.logger.tensorboard:
         loggers.append(TensorBoardLogger(folder.path, name="tensorboard", version="", default_hp_metric=False))
     return loggers

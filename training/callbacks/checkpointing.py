@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,17 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ...errors import DivergenceError
 from ...media.files.publishing import atomic_write
+from ...models.checkpoints.checkpoint import DESCRIPTION_KEY, unwrap
 from ..engine.loaders import Batch
 from ..engine.run_folder import RunFolder
+from ..engine.stopping import Stopped, StopRequest
 from ..tasks.task import Task
 from .averaging import WeightAverage
 from .progress import Progress
 
 logger = logging.getLogger(__name__)
+
+UNVALIDATED_KEY = "unvalidated"  # true in a last.ckpt that was saved during a validation
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -37,17 +41,26 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class KeepBestAndLast(Checkpoint):
-    """Saves after each validation, and at time intervals. Unlike with ModelCheckpoint, the folder may move."""
+    """Saves after each validation, and at time intervals. Unlike with ModelCheckpoint, the folder may move.
 
-    def __init__(self, folder: RunFolder, progress: Progress, average: WeightAverage | None) -> None:
+    After a signal to `stop`, it saves at the next step or validation batch, and raises `Stopped`.
+    """
+
+    def __init__(
+        self, folder: RunFolder, progress: Progress, average: WeightAverage | None, stop: StopRequest | None = None
+    ) -> None:
         self.folder = folder
         self.progress = progress
         self.average = average
         self.best: dict[str, float] = {}
+        self.stop = stop or StopRequest(deferred=True)
         self._validated = False
+        self._validating = False
+        self._has_last = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
+        self._has_last = trainer.ckpt_path is not None
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
@@ -55,32 +68,69 @@ class KeepBestAndLast(Checkpoint):
         # Gradients are not saved, and a checkpoint after an epoch's last step has to wait for its validation.
         if not self.progress.stepped or trainer.is_last_batch or trainer.should_stop:
             return
-        terminating = trainer.world_size == 1 and trainer.received_sigterm
-        if terminating or (trainer.global_step % self.progress.config.log_every_n_steps == 0 and self._is_due(trainer)):
+        stopping = self.stop.agreed(trainer)
+        if stopping or (trainer.global_step % self.progress.config.log_every_n_steps == 0 and self._is_due(trainer)):
             self._save_last(trainer)
+        if stopping:
+            raise self._stopped(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validating = True
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Batch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        assert isinstance(pl_module, Task)
+        loaders = pl_module.loaders
+        on_every_rank = len(loaders.validation_set) // (loaders.config.validation_batch_size * trainer.world_size)
+        if batch_idx < on_every_rank and self.stop.agreed(trainer):
+            with self._swapped():  # which puts the trained weights back
+                self._save_last(trainer)
+            raise self._stopped(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validated = True
+        self._validating, self._validated = False, True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Task)
         if self._validated:
             score, step = pl_module.scores[pl_module.monitor], trainer.global_step
             logger.debug("epoch %d, step %d: %s %.4f", trainer.current_epoch, step, pl_module.monitor, score)
-            # The best one first: if the run dies in between, resuming arrives here again.
             if not self.best or score >= self.best["score"]:
                 self.best = {"score": score, "step": step}
-                with self.average.in_the_model() if self.average else nullcontext():
+                # A best.ckpt alone cannot be resumed. Beside an older last.ckpt, resuming arrives here again.
+                if not self._has_last:
+                    self._save_last(trainer)
+                with self._swapped():
                     trainer.save_checkpoint(self.folder.best_checkpoint, weights_only=True)
-        if self._validated or self._is_due(trainer):
+        stopping = self.stop.agreed(trainer)
+        if stopping or self._validated or self._is_due(trainer):
             self._save_last(trainer)
         self._validated = False
+        if stopping:
+            raise self._stopped(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._validating:
+            checkpoint[UNVALIDATED_KEY] = True
 
     def state_dict(self) -> dict[str, Any]:
         return self.best
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best = state_dict
+
+    def _swapped(self) -> AbstractContextManager[None]:
+        return self.average.in_the_model() if self.average else nullcontext()
+
+    def _stopped(self, trainer: Trainer) -> Stopped:
+        return Stopped(self.stop.number, f"step {trainer.global_step} is saved")
 
     def _is_due(self, trainer: Trainer) -> bool:
         due = time.monotonic() - self._saved_at >= 60 * self.progress.config.save_every_n_minutes
@@ -91,4 +141,29 @@ class KeepBestAndLast(Checkpoint):
         for log in trainer.loggers:
             log.save()
         trainer.save_checkpoint(self.folder.last_checkpoint, weights_only=False)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._has_last = time.monotonic(), True
+
+
+def awaits_validation(folder: RunFolder, last: dict[str, Any], max_steps: int) -> bool:
+    """Whether `last`, the content of last.ckpt, has to be scored before the run goes on.
+
+    That is so if a stop cut its validation short, or if best.ckpt is missing and training might not write another.
+    """
+    might_write_none = bool(_best_of(last)) or 0 < max_steps <= last["global_step"]
+    return bool(last.get(UNVALIDATED_KEY)) or (might_write_none and not folder.best_checkpoint.exists())
+
+
+def record_validation(folder: RunFolder, score: float) -> None:
+    """Bring both checkpoints to where a validation of last.ckpt with this score would have left them."""
+    last = torch.load(folder.last_checkpoint, map_location="cpu", weights_only=True)
+    best, step = _best_of(last), last["global_step"]
+    if not best or score >= best["score"] or not folder.best_checkpoint.exists():
+        last["callbacks"][KeepBestAndLast.__name__] = {"score": score, "step": step}
+        kept = {key: last[key] for key in ("epoch", "global_step", DESCRIPTION_KEY)}
+        AtomicCheckpointIO().save_checkpoint(kept | {"state_dict": unwrap(last)}, folder.best_checkpoint)
+    last.pop(UNVALIDATED_KEY, None)
+    AtomicCheckpointIO().save_checkpoint(last, folder.last_checkpoint)
+
+
+def _best_of(last: dict[str, Any]) -> dict[str, float]:
+    return last["callbacks"].get(KeepBestAndLast.__name__, {})

@@ -18,6 +18,7 @@ from ...media.terminal import printable
 from ..config.schema import LoaderConfig
 from ..errors import USER_ERRORS
 from .seeding import seed_batch, seed_host
+from .stopping import shield_worker, signals_held
 
 logger = logging.getLogger(__name__)
 
@@ -219,12 +220,15 @@ class Loaders(LightningDataModule):
                 sampler=[],
                 collate_fn=_identity,
                 num_workers=workers,
+                worker_init_fn=shield_worker,
                 persistent_workers=workers > 0,
                 pin_memory=device.type == "cuda" and not (training and self.preload),
             )
         loader: Any = self._loaders[training]
         loader.sampler[:] = plan
-        for result in loader:
+        with signals_held():
+            results = iter(loader)
+        for result in results:
             if isinstance(result, Exception):
                 raise result
             batch, unreadable = result

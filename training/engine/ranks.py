@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -16,10 +17,12 @@ from lightning.pytorch.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from ...errors import InputError, UnavailableError
 from ..config.schema import JobConfig, TrainerConfig
 from ..errors import is_user_error, wants_traceback
+from .stopping import Stopped, StopRequest
 
 Config = TypeVar("Config", bound=JobConfig)
 Result = TypeVar("Result")
@@ -47,6 +50,13 @@ def run_on_ranks(job: Callable[[Config], Result], config: Config) -> Result:
 
     Lightning's launcher would repeat the whole script in each rank, with its sweep and its choice of a folder.
     """
+    try:
+        return _run(job, config)
+    except Stopped as stop:
+        raise stop.as_builtin() from None
+
+
+def _run(job: Callable[[Config], Result], config: Config) -> Result:
     settings, environment = config.trainer, cluster_environment()
     if not isinstance(environment, LightningEnvironment):
         _adopt_layout(settings, environment.world_size())
@@ -105,28 +115,38 @@ def _start_ranks(job: Callable[[Config], Result], config: Config) -> Result:
     # What torchrun sets.
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "GROUP_RANK": "0"}
     variables |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-    arguments = (job, config, os.environ | variables, multiprocessing.get_start_method(), outcomes)
+    all_ended, held_open = context.Pipe(duplex=False)
+    arguments = (job, config, os.environ | variables, multiprocessing.get_start_method(), outcomes, held_open)
     ranks = torch.multiprocessing.start_processes(_run_rank, arguments, count, join=False, start_method=method)
+    held_open.close()
+
+    def terminate() -> None:
+        for process in ranks.processes:
+            process.terminate()
+
+    failure = None
     try:
-        while not ranks.join(grace_period=2):  # stops the others once one has failed
-            pass
-    except torch.multiprocessing.ProcessExitedException as error:
-        if error.signal_name or outcomes.empty():
-            end = error.signal_name or f"exit status {error.exit_code}"
-            raise UnavailableError(f"rank {error.error_index} died ({end}), so the others were stopped") from error
-    except torch.multiprocessing.ProcessRaisedException:
-        # A rank that reports a user's error leaves the others with a broken connection.
-        if outcomes.empty() or not isinstance(cause := outcomes.get(), Exception):
-            raise
-        raise cause from None
+        with StopRequest(deferred=True, forward=terminate).listening() as request:
+            try:
+                while not ranks.join(grace_period=2):  # stops the others once one has failed
+                    pass
+            except (ProcessExitedException, ProcessRaisedException) as error:
+                failure = error
+            if request.number:  # a fork server dies of its group's signal, which `join` takes for the ranks' end
+                all_ended.poll(None)
     finally:
         for process in ranks.processes:
             process.kill()
-    if outcomes.empty():
-        raise InterruptedError("the ranks were interrupted")
-    outcome = outcomes.get()  # the earliest error is the cause of the others
-    if isinstance(outcome, Exception):
+    outcome = None if outcomes.empty() else outcomes.get()  # the earliest error is the cause of the others
+    if request.number and (outcome is None or isinstance(outcome, Stopped)):
+        raise Stopped(request.number, outcome.advice if outcome else "")
+    if isinstance(failure, ProcessExitedException) and (failure.signal_name or outcome is None):
+        end = failure.signal_name or f"exit status {failure.exit_code}"
+        raise UnavailableError(f"rank {failure.error_index} died ({end}), so the others were stopped") from failure
+    if isinstance(outcome, BaseException):
         raise outcome
+    if failure or outcome is None:
+        raise failure or InterruptedError("the ranks were interrupted")
     return outcome
 
 
@@ -139,13 +159,24 @@ def _exit_with_parent() -> None:
 
 
 def _run_rank(
-    rank: int, job: Callable[[Config], Any], config: Config, variables: dict[str, str], start_method: str, outcomes: Any
+    rank: int,
+    job: Callable[[Config], Any],
+    config: Config,
+    variables: dict[str, str],
+    start_method: str,
+    outcomes: Any,
+    held_open: Any,
 ) -> None:
+    """`held_open` is a pipe's end, whose closing tells the parent that the ranks have gone."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent counts the presses, and passes on a SIGTERM
     os.environ |= variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     multiprocessing.set_start_method(start_method, force=True)  # or each loader worker would import PyTorch anew
     try:
         result = job(config)
+    except Stopped as stop:
+        outcomes.put(stop)
+        return
     except Exception as error:
         if wants_traceback() or not is_user_error(error):
             raise

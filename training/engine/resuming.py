@@ -1,23 +1,23 @@
 """Finds the checkpoint that `resume=true` continues from, checks that it is the same run, and restores its place."""
 
-import logging
+import pickle
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning import Callback, LightningModule, Trainer
 
 from ...errors import InputError
 from ...media.files.text import read_text
-from ...models import Checkpoint, Description
+from ...models import Checkpoint, Description, read_checkpoint
 from ..config.overrides import flatten, is_path_key
 from ..config.schema import TrainConfig
 from .loaders import Loaders
 from .ranks import gather
 from .run_folder import RunFolder
-
-logger = logging.getLogger(__name__)
 
 # Paths, where the run executes and how long it lasts may change. So may the rate, to get past a divergence.
 _MAY_CHANGE = (
@@ -31,6 +31,8 @@ _MAY_CHANGE = (
 )
 # These decide which samples make a step, and so what the saved place in the run means.
 _BATCH_LAYOUT = ("trainer.accumulate_grad_batches", "trainer.devices", "trainer.num_nodes")
+_IN_EVERY_RUN = {"model.name", "data.name", "optimizer.name", "trainer.max_epochs", "backend", "resume"}
+_OTHER_DATA = "restore the data, or start a new run in another output_dir with model.checkpoint=FILE"
 
 
 def checkpoint_to_resume(config: TrainConfig) -> Path | None:
@@ -40,15 +42,24 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
     if config.output_dir is None:
         raise InputError("resume=true needs output_dir, the folder of the run to continue")
     folder = RunFolder(Path(config.output_dir))
+    saved = _saved_settings(folder)
     if not folder.last_checkpoint.exists():
-        if folder.metrics.exists():
-            raise FileNotFoundError(f"cannot resume a finished run without {folder.last_checkpoint}")
+        if folder.best_checkpoint.exists():
+            raise FileNotFoundError(
+                f"cannot resume without {folder.last_checkpoint}; restore it, or {_start_from(folder.best_checkpoint)}"
+            )
+        if found := next((path for path in folder.results if path.exists()), None):
+            raise FileNotFoundError(
+                f"cannot resume without {folder.last_checkpoint}, and a new run would replace {found}; "
+                "choose another output_dir"
+            )
         return None
+    if not saved:
+        raise FileNotFoundError(
+            f"cannot resume without the run's settings in {folder.config}; restore that file, "
+            f"or {_start_from(folder.last_checkpoint)}"
+        )
 
-    try:
-        saved = flatten(yaml.safe_load(read_text(folder.config)))
-    except (AttributeError, yaml.YAMLError) as error:
-        raise InputError(f"cannot resume: {folder.config} is damaged") from error
     given = flatten(asdict(config))
     # Skip keys that the run's release lacked. An added or removed constructor argument is a difference.
     keys = [key for key in saved | given if (key in saved and key in given) or key.startswith("model.arguments.")]
@@ -59,15 +70,87 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
                 f"cannot resume: the run has {key}={saved.get(key)}, but these arguments give {given.get(key)}; "
                 f"repeat the settings in {folder.config}"
             )
-    logger.info("resuming from %s", folder.last_checkpoint)
     return folder.last_checkpoint
+
+
+def _saved_settings(folder: RunFolder) -> dict[str, Any]:
+    """Empty if the file is missing, or is still the empty one with which a run claimed the folder."""
+    if not folder.config.exists():
+        return {}
+    try:
+        if not (text := read_text(folder.config)):
+            return {}
+        saved = flatten(yaml.safe_load(text))
+    except (AttributeError, ValueError, yaml.YAMLError):
+        saved = {}
+    if not saved.keys() >= _IN_EVERY_RUN:
+        raise InputError(
+            f"cannot resume: {folder.config} is damaged, or is not that of a training run; "
+            "restore the run's own, or choose another output_dir"
+        )
+    return saved
+
+
+def _start_from(checkpoint: Path) -> str:
+    return f"start a new run in another output_dir with model.checkpoint={shlex.quote(str(checkpoint))}"
+
+
+def read_last(folder: RunFolder, config: TrainConfig) -> tuple[Checkpoint, dict[str, Any]]:
+    """The weights of last.ckpt and its whole content, once both checkpoints are known to be sound and of this run."""
+    last, best = folder.last_checkpoint, folder.best_checkpoint
+    advice = f"restore it, or {_start_from(best)}" if best.exists() else "restore it, or choose another output_dir"
+    checkpoint = _read_own(last, config, advice)
+    try:
+        content = torch.load(last, map_location="meta", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError):  # sound weights, but not as a run writes them
+        content = {}
+    if not content.keys() >= {"optimizer_states", "callbacks", "global_step"}:
+        raise InputError(f"cannot resume: {last} holds only weights; {_start_from(last)}")
+    if best.exists():
+        advice = "move it away, and the run will write another"
+        classes = _read_own(best, config, advice).require_description().class_names
+        if classes != checkpoint.require_description().class_names:
+            raise InputError(f"cannot resume: {best} is of a run on other classes; {advice}")
+    return checkpoint, content
+
+
+def _read_own(path: Path, config: TrainConfig, advice: str) -> Checkpoint:
+    try:
+        checkpoint = read_checkpoint(path)
+    except InputError as error:
+        raise InputError(f"cannot resume: {path} is damaged; {advice}") from error
+    description = checkpoint.description
+    if description is None or description.model_name != config.model.name:
+        held = description.model_name if description else "another project's weights"
+        raise InputError(f"cannot resume: {path} holds {held}, not {config.model.name}; {advice}")
+    return checkpoint
+
+
+def check_position(last: dict[str, Any], batches: int, max_epochs: int) -> None:
+    """Whether the saved place exists in a run of this many batches an epoch."""
+    position = _position(last, batches)
+    if position["of"] != batches:
+        raise InputError(
+            f"cannot resume: the run has {position['of']} batches an epoch, the data now {batches}; {_OTHER_DATA}"
+        )
+    if 0 < max_epochs < (begun := position["epoch"] + (position["batch"] > 0)):
+        raise InputError(
+            f"cannot resume with trainer.max_epochs={max_epochs}: {begun} epochs have begun; give at least that many"
+        )
+
+
+def _position(last: dict[str, Any], batches: int) -> dict[str, int]:
+    # A checkpoint with no position was saved at the end of an epoch.
+    return last.get("position", {"epoch": last["epoch"] + 1, "batch": 0, "of": batches})
 
 
 def check_same_classes(checkpoint: Checkpoint, description: Description) -> None:
     saved, found = checkpoint.require_description().class_names, description.class_names
     if saved != found:
         changed = sorted(set(saved) ^ set(found))[:5] or "their order"
-        raise InputError(f"cannot resume: the data's classes are no longer those of the run; they differ in {changed}")
+        raise InputError(
+            f"cannot resume: the data's classes are no longer those of the run; they differ in {changed}; {_OTHER_DATA}"
+        )
 
 
 class KeepPosition(Callback):
@@ -87,14 +170,9 @@ class KeepPosition(Callback):
             checkpoint["unreadable"] = {"root": loaders.config.root, "files": files}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        batches = self.loaders.batches_per_epoch
-        # A checkpoint with no position was saved at the end of an epoch.
-        position = checkpoint.get("position", {"epoch": checkpoint["epoch"] + 1, "batch": 0, "of": batches})
-        if position["of"] != batches:
-            raise InputError(f"cannot resume: the run has {position['of']} batches an epoch, the data now {batches}")
-        epoch, batch = self.loaders.epoch, self.loaders.batch = position["epoch"], position["batch"]
-        if 0 < (trainer.max_epochs or 0) < (begun := epoch + (batch > 0)):
-            raise InputError(f"cannot resume with trainer.max_epochs={trainer.max_epochs}: {begun} epochs have begun")
+        position = _position(checkpoint, self.loaders.batches_per_epoch)
+        epoch = self.loaders.epoch = position["epoch"]
+        self.loaders.batch = position["batch"]
         # Under another root, the same files would count twice.
         if (unreadable := checkpoint.get("unreadable")) and unreadable["root"] == self.loaders.config.root:
             self.loaders.unreadable.update(unreadable["files"])

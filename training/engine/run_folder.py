@@ -23,6 +23,7 @@ class RunFolder:
         self.log = path / "run.log"
         self.best_checkpoint = path / "checkpoints" / "best.ckpt"
         self.last_checkpoint = path / "checkpoints" / "last.ckpt"
+        self.results = (self.metrics, self.class_figures, self.confusion, self.best_checkpoint, self.last_checkpoint)
 
     @classmethod
     def claim(cls, output_dir: str | None, *, resume: bool = False) -> "RunFolder":
@@ -60,7 +61,7 @@ class RunFolder:
             file.write(f"{json.dumps(metrics, indent=2)}\n".encode())
 
     def _mark_as_taken(self) -> bool:
-        if any(path.exists() for path in (self.metrics, self.best_checkpoint, self.last_checkpoint)):
+        if any(path.exists() for path in self.results):
             return False
         try:
             self.config.touch(exist_ok=False)  # atomic, so only one of two simultaneous runs succeeds
