@@ -18,6 +18,7 @@ from ....errors import InputError
 from ....media.files.listing import walk
 from ....media.image.images import UnreadableImage, is_image, read_image
 from ....media.interpolation.cuts import is_cut, thumbnail
+from ....media.pyav import av
 from ....media.video.seeking import VIDEO_SUFFIXES, SeekingReader
 
 # Repeats are found by the largest change in a thumbnail, in 8-bit levels. Lossy codecs do not repeat a frame exactly,
@@ -26,6 +27,7 @@ _NO_CHANGE, _FAINT_CHANGE, _FRACTION_OF_NEARBY, _NEARBY = 0.5, 5.0, 0.15, 3
 _UNEVEN = 0.2  # how far the times before and after the middle frame may differ, as a fraction of the longer
 _SPAN = 64  # the fewest frames in one thread's task
 _MAX_THREADS = 16
+DECODING_ERRORS = (ValueError, OSError, av.FFmpegError)
 
 
 class FrameFolder:
@@ -158,16 +160,16 @@ def load_clips(sources: Sequence[Source], memory_budget: int) -> tuple[dict[Path
     def open_clip(source: Source) -> Clip | None:
         try:
             return Clip(source)
-        except (ValueError, OSError) as error:
-            failures[source.path] = str(error)
+        except DECODING_ERRORS as error:
+            failures[source.path] = describe_failure(source.path, error)
             return None
 
     def scan(task: tuple[Clip, range]) -> None:
         clip, span = task
         try:
             clip.scan(span)
-        except (ValueError, OSError) as error:
-            failures[clip.path] = str(error)
+        except DECODING_ERRORS as error:
+            failures[clip.path] = describe_failure(clip.path, error)
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     torch_threads = torch.get_num_threads()
@@ -186,3 +188,8 @@ def load_clips(sources: Sequence[Source], memory_budget: int) -> tuple[dict[Path
     usable = {clip.path: clip for clip in clips if clip.path not in failures}
     problems = [failures[source.path] for source in sources if source.path in failures]
     return usable, problems + [problem for clip in usable.values() for problem in clip.problems()]
+
+
+def describe_failure(path: Path, error: Exception) -> str:
+    """Our own messages have the file's name, and a decoder's do not."""
+    return str(error) if isinstance(error, InputError) else f"{path}: {getattr(error, 'strerror', None) or error}"

@@ -12,10 +12,9 @@ from ....errors import InputError
 from ....media.files.listing import CLIP_SUFFIXES as CLIP_SUFFIXES
 from ....media.files.listing import is_data, is_video, list_entries, walk
 from ....media.image.images import is_image
-from ....media.pyav import av
 from ....media.video.seeking import SeekingReader
 from ..catalogue import Entry, Medium, PackedNames
-from ..interpolation.footage import FrameFolder
+from ..interpolation.footage import DECODING_ERRORS, FrameFolder, describe_failure
 
 # Strides count frames at this rate, so that a clip lasts as long in any video. Folders of frames are taken to have it.
 REFERENCE_RATE = 30
@@ -93,10 +92,8 @@ class StoredVideo:
             yield
         except MemoryError:
             raise
-        except (OSError, av.FFmpegError) as error:
-            raise UnreadableVideo(f"{self.path}: {error.strerror or error}") from error
-        except ValueError as error:
-            raise UnreadableVideo(str(error)) from error
+        except DECODING_ERRORS as error:
+            raise UnreadableVideo(describe_failure(self.path, error)) from error
 
 
 class StoredVideos:

@@ -1,10 +1,13 @@
 import logging
 
+import av
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from video_fixtures import make_video, pan
+from widekernel.media.video.seeking import SeekingReader
+from widekernel.training.data.interpolation.footage import Source, load_clips
 from widekernel.training.data.interpolation.triplets import read_triplets
 
 
@@ -108,3 +111,17 @@ def test_middlebury_layout(tmp_path):
     assert torch.equal(item, stacked(frames))
     with pytest.raises(ValueError, match="evaluation only"):
         read_triplets("middlebury", tmp_path)
+
+
+def test_whatever_a_video_decoder_raises_leaves_out_that_file_alone(tmp_path, monkeypatch):
+    sources = [Source(make_video(tmp_path / name, pan(4))) for name in ("bad.mp4", "good.mp4")]
+    convert = SeekingReader._convert
+
+    def fail_on_one(reader, frame):
+        if reader.path.name == "bad.mp4":
+            raise av.error.PatchWelcomeError(1, "Not yet implemented in FFmpeg")
+        return convert(reader, frame)
+
+    monkeypatch.setattr(SeekingReader, "_convert", fail_on_one)
+    clips, problems = load_clips(sources, 0)
+    assert (list(clips), problems) == ([sources[1].path], [f"{sources[0].path}: Not yet implemented in FFmpeg"])
