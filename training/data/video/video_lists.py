@@ -32,8 +32,9 @@ class VideoListParser:
 
         text = read_text(path)
         lines = [(number, line.strip()) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
-        if lines and set(re.findall(r"\w+", lines[0][1])) >= _KINETICS_HEADINGS:
-            return _annotation_rows(path, text, self._index(folder))
+        for number, line in lines[:_SAMPLED_LINES]:  # titles may stand above the header
+            if set(map(_heading, re.split("[,;\t]", line))) >= _KINETICS_HEADINGS:
+                return _annotation_rows(path, text, number, self._index(folder))
         sample = [_split_at_spaces(line, folder) for _, line in lines[:_SAMPLED_LINES]]
         if 2 * sum(bool(label) for _, label in sample) <= len(sample):
             return parse_list(path, label_column, VIDEOS._replace(is_sample=functools.partial(_is_clip, folder)))
@@ -76,21 +77,29 @@ def _index_by_stem(folder: str) -> dict[str, str]:
     return {path.stem: os.path.relpath(path, folder) for path in list_videos(folder)}
 
 
-def _annotation_rows(path: Path, text: str, found: dict[str, str]) -> list[Row]:
+def _heading(cell: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", cell)).casefold()
+
+
+def _annotation_rows(path: Path, text: str, header_line: int, found: dict[str, str]) -> list[Row]:
     """Kinetics' own files name a stretch of a YouTube video. Downloaders save it as ID_START_END, or as ID."""
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.DictReader(io.StringIO(text.lstrip(), newline=""), delimiter=delimiter, restval="")
+    above, lines = header_line - 1, io.StringIO(text, newline="").readlines()
+    delimiter = max(",;\t", key=lines[above].count)
+    reader = csv.DictReader(lines[above:], delimiter=delimiter, restval="", skipinitialspace=True)
     rows = []
     try:
+        reader.fieldnames = [_heading(name) for name in reader.fieldnames or ()]
         for cells in reader:
             if identifier := cells["youtube_id"].strip():
                 start, end = (int(float(cells[key])) for key in ("time_start", "time_end"))
                 stem = f"{identifier}_{start:06d}_{end:06d}"
                 file = found.get(stem) or found.get(identifier) or f"{stem}.mp4"
                 label, split = cells.get("label", "").strip(), cells.get("split", "").strip().casefold()
-                rows.append(Row(reader.line_num, file, class_name(label), "val" if split == "validate" else split))
+                split = "val" if split == "validate" else split
+                rows.append(Row(above + reader.line_num, file, class_name(label), split))
     except (csv.Error, KeyError, ValueError, OverflowError) as error:
-        raise InputError(f"{path}, line {reader.line_num} is not a row of Kinetics' annotations: {error}") from error
+        line = above + reader.line_num
+        raise InputError(f"{path}, line {line} is not a row of Kinetics' annotations: {error}") from error
     if len({row.split for row in rows}) == 1:  # then the file's name says which split it is
         return [Row(row.line, row.path, row.label, None) for row in rows]
     return rows

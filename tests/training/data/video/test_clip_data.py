@@ -1,6 +1,7 @@
 """Which frames make a clip, its crops, and where labelled videos come from."""
 
 import random
+from pathlib import Path
 
 import av
 import numpy as np
@@ -15,6 +16,7 @@ from widekernel.training.data.video.clip_views import ViewReader, average_views,
 from widekernel.training.data.video.clips import read_video_splits
 from widekernel.training.data.video.generated_clips import CLASS_NAMES, GeneratedClip, generated_splits
 from widekernel.training.data.video.stored_videos import StoredVideo, UnreadableVideo, list_videos
+from widekernel.training.data.video.video_lists import VideoListParser
 
 PREPROCESSING = {
     "input_size": [3, 4, 16, 16],
@@ -204,6 +206,20 @@ def test_kinetics_own_annotations(library, tmp_path):
     splits = splits_of("kinetics", tmp_path, videos=library)
     assert labelled(splits) == [{"-x_Y_000003_000013.mp4": "a, b", "plain_id.mp4": "c"}, {"b.mp4": "c"}]
     assert ["gone_000001_000011.mp4" in problem for problem in splits.unreadable] == [True]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "LABEL,YOUTUBE_ID,TIME_START,TIME_END\nc,b,5,15\n",
+        'label, youtube_id, time_start, time_end\n"c", b, 5, 15\n',
+        "sep=;\r\nKinetics;;;\r\n\r\nLabel;Youtube ID;Time start;Time end\r\nc;b;5;15\r\n",
+    ],
+)
+def test_kinetics_annotations_as_a_spreadsheet_saves_them(library, tmp_path, content):
+    (tmp_path / "list.csv").write_bytes(content.encode())
+    [row] = VideoListParser(str(library))(tmp_path / "list.csv", None)
+    assert (row.line, Path(row.path).name, row.label) == (content.count("\n"), "b.mp4", "c")
 
 
 @pytest.mark.parametrize(
