@@ -26,7 +26,7 @@ from .engine.resuming import KeepPosition, check_position, check_same_classes, c
 from .engine.run_folder import RunFolder
 from .engine.run_log import MetricsLog, run_log
 from .engine.speed import graph_obstacle
-from .engine.stopping import Stopped, StopRequest
+from .engine.stopping import Stopped, StopRequest, silence_piped_bars
 from .engine.trainer import build_trainer, determinism, explaining_lost_workers
 from .evaluate import report, score
 from .tasks.registry import find_task
@@ -161,6 +161,7 @@ def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | No
         reload_dataloaders_every_n_epochs=1,
     )
     _announce(trainer, task, loaders, config, folder)
+    stop.forward = lambda: silence_piped_bars(trainer)
     with stop.listening():
         trainer.fit(task, datamodule=loaders, ckpt_path=resume_from, weights_only=True)
 

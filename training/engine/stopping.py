@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -89,6 +91,16 @@ class StopRequest(Callback):
                     os.write(2, b"\nsaving before the stop; press Ctrl-C again to stop at once\n")
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _SAME_PRESS_SECONDS:
             raise Stopped(number)
+
+
+def silence_piped_bars(trainer: Trainer) -> None:
+    """The signal also ends `tee` in a pipeline, and a bar that wrote to it would fail before the step is saved."""
+    bars = trainer.progress_bar_callback
+    if isinstance(bars, TQDMProgressBar) and not sys.stdout.isatty():
+        bars.disable()
+        for name in ("train_progress_bar", "val_progress_bar"):
+            with suppress(TypeError):  # it has not been made yet
+                getattr(bars, name).disable = True
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM save the step, also when they reach the loader's workers and the other ranks."""
 
+import io
 import multiprocessing
 import signal
 import sys
@@ -61,6 +62,23 @@ def test_ctrl_c_saves_and_says_how_to_continue(settings, unbroken, signal_in, ca
     assert saved(run)["global_step"] == step
     train([*settings, "resume=true", f"output_dir={run}"])
     assert_same_run(run, unbroken)
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_the_step_is_saved_though_the_signal_ends_the_reader_of_the_output(settings, signal_in, monkeypatch, step):
+    signal_in("compute_loss", step, signal.SIGINT)
+    compute_loss, steps = Classification.compute_loss, []
+
+    class Pipe(io.StringIO):
+        def write(self, text):
+            if len(steps) >= step:
+                raise BrokenPipeError
+            return super().write(text)
+
+    monkeypatch.setattr(Classification, "compute_loss", lambda *given: steps.append(None) or compute_loss(*given))
+    monkeypatch.setattr(sys, "stdout", Pipe())
+    assert main(["train", *settings, "trainer.enable_progress_bar=true", "output_dir=run"]) == 130
+    assert saved("run")["global_step"] == step
 
 
 def test_a_second_ctrl_c_stops_at_once(settings, signal_in, monkeypatch):
