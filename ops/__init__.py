@@ -7,21 +7,34 @@ from .dcnv4.functional import dcnv4
 from .dcnv4.module import DCNv4, DeformableConv2d
 from .depthwise.functional import depthwise_conv2d, depthwise_conv3d
 from .depthwise.module import DepthwiseConv2d, DepthwiseConv3d
+from .norm.functional import Branch, batch_norm, depthwise_branches, global_response_norm, group_norm, layer_norm
+from .norm.module import BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, SyncBatchNorm
 from .runtime.errors import KernelError
 from .sepconv.functional import sepconv
 
 __all__ = [
     "BACKENDS",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Branch",
     "DCNv4",
     "DeformableConv2d",
     "DepthwiseConv2d",
     "DepthwiseConv3d",
+    "GroupNorm",
     "KernelError",
+    "LayerNorm",
+    "SyncBatchNorm",
     "accelerate",
+    "batch_norm",
     "compat",
     "dcnv4",
+    "depthwise_branches",
     "depthwise_conv2d",
     "depthwise_conv3d",
+    "global_response_norm",
+    "group_norm",
+    "layer_norm",
     "record_backends",
     "sepconv",
     "use_backend",

@@ -1,4 +1,4 @@
-"""Converts the depthwise layers of any model in place.
+"""Converts the depthwise layers and the norms of any model in place.
 
 Only a layer's class changes, so its parameters, buffers, hooks and attributes stay the same objects.
 """
@@ -9,33 +9,49 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from .depthwise.functional import depthwise_conv2d, depthwise_conv3d
 from .depthwise.module import DepthwiseConv2d, DepthwiseConv3d
+from .norm import library_layers
+from .norm import module as norms
+from .runtime.graphs import replay_calls
+from .subclassing import Mixin, class_of, set_class, subclass
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model) -> Model:
-    """Makes every depthwise `nn.Conv2d` and `nn.Conv3d` of `model` run on our operators, and returns `model`."""
+def accelerate(model: Model, graph: bool = False) -> Model:
+    """Makes the depthwise convolutions and the norms of `model` run on our operators, and returns `model`.
+
+    With `graph`, calls on a GPU that repeat are replayed as CUDA graphs, forward and backward. A replay skips the
+    model's Python, so leave it off for a model that counts its calls or decides anything there by its own state.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    mixins = library_layers.find_classes()
     for layer in model.modules():
-        if not isinstance(layer, (nn.Conv2d, nn.Conv3d)) or isinstance(layer, (DepthwiseConv2d, DepthwiseConv3d)):
-            continue
-        # A layer with one input channel is a dense convolution to PyTorch, and fast as such.
-        if not layer.groups == layer.in_channels > 1:
-            continue
-        original: Any = type(layer)
-        if parametrize.is_parametrized(layer):
-            # PyTorch has made a class for this one layer, and goes back to its base when the parametrizations go.
-            base = _accelerated_class(parametrize.type_before_parametrizations(layer))
-            layer.__class__ = type(f"Parametrized{base.__name__}", (base,), dict(vars(original)))
-        else:
-            layer.__class__ = _accelerated_class(original)
+        if converted := _converted_class(layer, mixins):
+            set_class(layer, converted)
+    if graph:
+        replay_calls(model)
     return model
+
+
+def _converted_class(layer: Any, mixins: dict[type, type]) -> Any:
+    original = class_of(layer)
+    if isinstance(layer, (nn.Conv2d, nn.Conv3d)):
+        # A layer with one input channel is a dense convolution to PyTorch, and fast as such.
+        is_new = layer.groups == layer.in_channels > 1 and not isinstance(layer, (DepthwiseConv2d, DepthwiseConv3d))
+        return _depthwise_class(original) if is_new else None
+    if original in mixins:
+        return subclass(mixins[original], original)
+    # PyTorch's own subclasses of Sequential are for quantisation, which looks them up by exact class.
+    if original.forward is nn.Sequential.forward and not original.__module__.startswith("torch.ao."):
+        layers = list(layer)
+        fuses = any(norms.is_norm_before_activation(layers, index) for index in range(len(layers)))
+        return subclass(norms.FusedSequential, original) if fuses else None
+    return norms.IN_PLACE_OF.get(original)
 
 
 def _convolve(
@@ -49,7 +65,8 @@ def _convolve(
     groups: int = 1,
 ) -> Tensor:
     axes, ours = (2, depthwise_conv2d) if function is torch.conv2d else (3, depthwise_conv3d)
-    if isinstance(input, Tensor) and input.dim() > axes and groups == input.shape[-axes - 1] > 1:
+    is_real = isinstance(input, Tensor) and input.is_floating_point()
+    if is_real and input.dim() > axes and groups == input.shape[-axes - 1] > 1:
         return ours(input, weight, bias, stride, padding, dilation)
     return function(input, weight, bias, stride, padding, dilation, groups)
 
@@ -64,7 +81,7 @@ class _RedirectDepthwise(TorchFunctionMode):
 
 
 @cache
-def _accelerated_class(original: Any) -> Any:
+def _depthwise_class(original: Any) -> Any:
     plain, ours = (nn.Conv2d, DepthwiseConv2d) if issubclass(original, nn.Conv2d) else (nn.Conv3d, DepthwiseConv3d)
     if original is plain:
         return ours
@@ -81,8 +98,8 @@ def _accelerated_class(original: Any) -> Any:
     # The subclass's own code still runs, and whatever it does to input and weight, it ends in a call of PyTorch's.
     if original.forward is not plain.forward or original._conv_forward is not plain._conv_forward:
         members["forward"] = forward
-    return type(f"Depthwise{original.__name__}", (original, ours), members)
+    return type(f"Depthwise{original.__name__}", (Mixin, original, ours), members)
 
 
 def _new_accelerated(original: type) -> nn.Module:
-    return object.__new__(_accelerated_class(original))
+    return object.__new__(_depthwise_class(original))

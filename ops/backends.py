@@ -34,7 +34,6 @@ class _Records:
 
     def __init__(self) -> None:
         self.sets: tuple[set[str], ...] = ()  # replaced, never changed, so that readers need no lock
-        self.any_open = False  # compiled code guards on this flag, not on the sets' contents
         self.lock = threading.Lock()
 
 
@@ -81,6 +80,27 @@ def take_definition(backend: str, circumstance: str, has_cudnn: bool = False) ->
         note_run("torch")
 
 
+class _Guard(ModuleType):
+    """Compiled code checks a module's attribute before each run, which is the only Python of ours that it then runs."""
+
+    def __getattr__(self, compiled_under: str) -> bool:
+        if compiled_under not in BACKENDS:
+            raise AttributeError(compiled_under)
+        if compiled_under == _choice.name:  # else this version of the code is checked, but does not run
+            wrap_enclosing_checkpoints(use_backend, compiled_under)
+            note_run("torch")
+        return True
+
+
+_guard = _Guard(f"{__name__}.guard")
+
+
+def note_definition() -> None:
+    """Records that PyTorch's operators run. Compiled code records it too, with nothing of ours in its graph."""
+    if not (torch.compiler.is_compiling() and getattr(_guard, _choice.name)):
+        note_run("torch")
+
+
 def hold_for_recomputation() -> None:
     """Makes the checkpoints that are running their forward recompute under the present `use_backend`."""
     if not torch.compiler.is_compiling():
@@ -107,17 +127,11 @@ def record_backends() -> Iterator[set[str]]:
     ran: set[str] = set()
     with _records.lock:
         _records.sets += (ran,)
-        _records.any_open = True
     try:
         yield ran
     finally:
         with _records.lock:
             _records.sets = tuple(other for other in _records.sets if other is not ran)
-            _records.any_open = bool(_records.sets)
-
-
-def is_recording() -> bool:
-    return _records.any_open
 
 
 def note_run(name: str) -> None:

@@ -1,7 +1,11 @@
 """The two memory formats: telling which one a tensor is in, and putting tensors into one."""
 
+from math import prod
+
 import torch
 from torch import Tensor
+
+from . import torch_internals
 
 Sizes = tuple[int, ...]
 
@@ -9,16 +13,22 @@ _ALIGNMENT = 16
 
 
 def is_channels_last(shape: Sizes, strides: Sizes) -> bool:
-    """Whether channels are the innermost axis, gaps or not. With one channel or one pixel the formats are the same."""
-    if shape[1] == 1 or strides[1] == 0:
+    """Whether PyTorch's layers take it so, gaps or not. With one channel or one pixel the formats are the same."""
+    if shape[1] == 1 or prod(shape[2:]) == 1:
         return False
-    innermost = False
-    for axis in range(2, len(shape)):
-        if shape[axis] != 1:
-            if strides[axis] <= strides[1]:
-                return False
-            innermost = True
-    return innermost
+    return has_channels_last_strides(shape, strides)
+
+
+def has_channels_last_strides(shape: Sizes, strides: Sizes) -> bool:
+    """PyTorch's rule, in which axes of length 1 count too: from channels to batch, each stride spans the one before."""
+    if len(shape) not in (4, 5) or strides[1] == 0:
+        return False
+    span = 0
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < span or (axis == 0 and span == strides[1]):
+            return False
+        span = strides[axis] * shape[axis]
+    return True
 
 
 def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
@@ -56,4 +66,4 @@ def with_strides(result: Tensor, strides: Sizes, layout: torch.memory_format) ->
     if result.stride() != strides:
         result = result.contiguous(memory_format=layout).as_strided(result.shape, strides)
     # Autograd forbids changing in place a view that was made inside an operator.
-    return result.detach() if result._is_view() else result
+    return result.detach() if torch_internals.is_view(result) else result

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from . import torch_internals
 
 
 def autocast(device_type: str, *tensors: Any) -> list:
@@ -26,12 +28,25 @@ def autocast_if_enabled(*tensors: Tensor) -> Sequence[Tensor]:
     return autocast(device_type, *tensors) if enabled else tensors
 
 
+def autocast_dtype(input: Tensor) -> torch.dtype:
+    """What a convolution or a linear layer would compute `input` in."""
+    device_type = input.device.type
+    is_cast = input.dtype != torch.float64 and device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_cast else input.dtype
+
+
+def float32_under_autocast(input: Tensor) -> torch.dtype:
+    """The dtype of PyTorch's LayerNorm and GroupNorm."""
+    is_cast = input.is_cuda and input.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
+    return torch.float32 if is_cast else input.dtype
+
+
 def register_autocast(library: torch.library.Library, operator: Any) -> None:
     """`torch.library.register_autocast` fixes one dtype, where a convolution follows the region's."""
 
     def register(device_type: str) -> None:
         def cast_and_run(*operands: Any) -> Tensor:
-            with torch._C._DisableAutocast():
+            with torch_internals.DisableAutocast():
                 return operator(*autocast(device_type, *operands))
 
         library.impl(operator, cast_and_run, f"Autocast{device_type.upper()}")
@@ -64,31 +79,24 @@ def cudnn_settings(*, tf32: bool, benchmark: bool | None = None) -> Iterator[Non
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is active. Registered operators cannot serve those."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch_internals.are_functorch_transforms_active() or torch_internals.is_in_forward_ad()
 
 
-def is_exporting() -> bool:
-    # In PyTorch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`.
-    return torch.compiler._is_exporting_flag
+def is_eager(*tensors: Any) -> bool:
+    """Whether operators on these tensors simply run, with nothing that traces, transforms or records them."""
+    if torch.compiler.is_compiling() or torch_internals.dispatch_mode_count():
+        return False
+    for tensor in tensors:
+        if tensor is not None and type(tensor) is not Parameter and not _is_plain_memory(tensor):
+            return False
+    return not torch_internals.is_tracing() and not is_transformed()
 
 
-def is_unwatched(tensor: Any) -> bool:
-    """Whether `tensor` is plain memory, with no subclass, transform or dispatch mode that must see its operators."""
+def _is_plain_memory(tensor: Any) -> bool:
     return (
-        (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter)
-        and torch._C._has_storage(tensor)
-        and not torch._C._len_torch_dispatch_stack()
+        type(tensor) is Tensor
+        and torch_internals.has_storage(tensor)
         # Only the dispatcher gives these their values. Autograd passes such zeros, with no memory, back from `sgn`.
-        and not tensor._is_zerotensor()
+        and not torch_internals.is_zero_tensor(tensor)
         and not tensor.is_neg()
-    )
-
-
-def is_eager(tensor: Any) -> bool:
-    """Whether operators on `tensor` simply run, with nothing that traces, transforms or records them."""
-    return (
-        not torch.compiler.is_compiling()
-        and is_unwatched(tensor)
-        and not torch._C._is_tracing()
-        and not is_transformed()
     )

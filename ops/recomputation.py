@@ -14,8 +14,9 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from . import torch_internals
+
 _CHECKPOINT_GLOBALS = vars(torch.utils.checkpoint)
-_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class _InContext:
@@ -35,9 +36,9 @@ def _may_be_in_checkpoint() -> bool:
     A non-reentrant checkpoint sets saved-tensor hooks. A reentrant one is an `autograd.Function`, whose forward runs
     with forward-mode differentiation off, as otherwise only inference mode does.
     """
-    if _saved_tensors_hooks(True) is not None:
+    if torch_internals.saved_tensors_hooks(True) is not None:
         return True
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not torch_internals.is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _stored_function(frame: FrameType) -> tuple[Any, str]:

@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,6 +38,35 @@ def fail_if_skipped_in_ci(report):
     if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", f"CI may skip only tests marked `gpu`. {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture
+def fused_calls(device, monkeypatch):
+    """The name and options of each fused norm that runs. On the CPU its kernels run in the emulator, at any size."""
+    from emulator import GPUS, EmulatedGpu
+    from trials.norm_trials import OPERATORS
+    from widekernel.ops.norm import fusion, module, operator
+
+    def forget():
+        for each in OPERATORS.values():
+            each.forget()
+
+    calls, forward = [], operator.BoundCall.forward
+
+    def counted(call, *arguments):
+        calls.append((call.operator.name, call.options))
+        return forward(call, *arguments)
+
+    monkeypatch.setattr(operator.BoundCall, "forward", counted)
+    monkeypatch.setattr(module, "FEWEST_VALUES", 0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if device == "cpu":
+        emulator = SimpleNamespace(gpu_for=lambda device: EmulatedGpu(GPUS[90]), unsupported_reason=lambda device: None)
+        monkeypatch.setattr(operator, "runtime", emulator)
+        monkeypatch.setattr(fusion, "is_on_gpu", lambda x: True)
+    forget()
+    yield calls
+    forget()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -25,7 +25,7 @@ from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks, uses_cuda
 from .engine.resuming import KeepPosition, check_position, check_same_classes, checkpoint_to_resume, read_last
 from .engine.run_folder import RunFolder
 from .engine.run_log import MetricsLog, run_log
-from .engine.speed import graph_obstacle
+from .engine.speed import graph_unsupported_reason
 from .engine.stopping import Stopped, StopRequest, silence_piped_bars
 from .engine.trainer import build_trainer, determinism, explaining_lost_workers
 from .evaluate import report, score
@@ -108,7 +108,7 @@ def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loader
     on_cuda = uses_cuda(config.trainer)
     if config.trainer.syncs_batchnorm and not on_cuda:
         raise InputError("trainer.sync_batchnorm=true needs GPUs: PyTorch has no SyncBatchNorm for the CPU")
-    reason = graph_obstacle(config, on_cuda, config.trainer.precision)
+    reason = graph_unsupported_reason(config, on_cuda)
     if config.trainer.cuda_graph and reason:
         raise InputError(f"cannot use trainer.cuda_graph=true: {reason}")
     checkpoint, last = None, None

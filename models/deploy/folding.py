@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ...errors import DivergenceError
 from ...ops import accelerate
+from ...ops.subclassing import original_class
 from ..layers.merging import fold_norm, is_plain_convolution, match_merged_form
 
 logger = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ def _merge_branches(model: nn.Module) -> None:
 def _count_unknown(state_dict: Mapping[str, Tensor], model: nn.Module) -> int:
     """How far the file is from the model, leaving aside BatchNorm and biases, which folding may still explain."""
     own = model.state_dict()
-    norms = {name for name, layer in model.named_modules() if type(layer) in _NORMS}
+    norms = {name for name, layer in model.named_modules() if original_class(layer) in _NORMS}
     missing = [key for key in own if key not in state_dict and key.rpartition(".")[0] not in norms]
     return len(missing) + sum(key not in own for key in state_dict)
 
@@ -114,7 +115,7 @@ def _match_folded_norms(model: nn.Module, state_dict: Mapping[str, Tensor], own_
 
 
 def _is_foldable(layer: Any) -> bool:
-    return type(layer) in _NORMS and layer.running_mean is not None
+    return original_class(layer) in _NORMS and layer.running_mean is not None
 
 
 def _remove_norm(model: nn.Module, name: str) -> None:

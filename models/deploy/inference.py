@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import backends, layout
+from ...ops.runtime.capture import CapturedCall
 from ..devices import true_float32
 from ..layers.merging import is_plain_convolution
-from .capture import CapturedCall
 from .folding import merge_for_inference
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)

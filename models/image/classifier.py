@@ -1,15 +1,20 @@
 """What our image classifiers share: timm's interface over a list of stages, and the body of their entry points."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from timm.layers import create_classifier, trunc_normal_
 from timm.models import build_model_with_cfg, checkpoint_seq, resolve_pretrained_cfg
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from ...errors import InputError, UnavailableError
+from ...ops import accelerate
+from ...ops.modes import autocast_dtype, is_transformed
+from ...ops.norm.fusion import uses_kernels
+from ...ops.norm.operator import is_channels_last
 from ..checkpoints.loading import filter_pretrained
 from ..layers.merging import Mergeable, check_can_absorb
 
@@ -35,7 +40,7 @@ class StagedClassifier(nn.Module, ABC):
     norm: nn.Module
     global_pool: nn.Module
     head: nn.Module
-    gains_from_channels_last = False  # in training on a GPU
+    gains_from_channels_last = False  # on our GPU kernels in 16 bits, where the stages then run in that format
 
     def __init__(self, widths: Sequence[int], in_chans: int, drop_rate: float, stem_stride: int = 4) -> None:
         super().__init__()
@@ -102,13 +107,14 @@ class StagedClassifier(nn.Module, ABC):
             raise InputError(f"output_fmt must be 'NCHW', got {output_fmt!r}")
         taken, last_taken = feature_take_indices(len(self.stages), indices)
         intermediates = []
+        x, restore = self._in_fastest_layout(x)
         for index in range(last_taken + 1 if stop_early else len(self.stages)):
             x = features = self._run_stage(index, x)
             if index == len(self.feature_info) - 1 and (norm or not intermediates_only):
                 x = self._norm_features(x)
             if index in taken:
-                intermediates.append(x if norm else features)
-        return intermediates if intermediates_only else (x, intermediates)
+                intermediates.append(restore(x if norm else features))
+        return intermediates if intermediates_only else (restore(x), intermediates)
 
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
@@ -123,9 +129,17 @@ class StagedClassifier(nn.Module, ABC):
         return taken
 
     def forward_features(self, x: Tensor) -> Tensor:
+        x, restore = self._in_fastest_layout(x)
         for index in range(len(self.stages)):
             x = self._run_stage(index, x)
-        return self._norm_features(x)
+        return restore(self._norm_features(x))
+
+    def _in_fastest_layout(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Also gives what puts a map back into the layout that the caller expects."""
+        gains = self.gains_from_channels_last and uses_kernels(x) and autocast_dtype(x).itemsize == 2
+        if not gains or x.dim() != 4 or is_channels_last(x) or is_transformed():
+            return x, lambda features: features
+        return x.clone(memory_format=torch.channels_last), lambda features: features.contiguous()
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         x = self.head_drop(self._pool(x))
@@ -221,7 +235,7 @@ def build_classifier(network: type[Network], variant: str, pretrained: bool, **k
                 f"the weights of {name} are on Google Drive only. Download {record.origin_url} and pass the file: "
                 f"create_model({name!r}, checkpoint=FILE), or model.name={name} model.checkpoint=FILE"
             )
-    return build_model_with_cfg(
+    model = build_model_with_cfg(
         network,
         variant,
         pretrained,
@@ -229,3 +243,4 @@ def build_classifier(network: type[Network], variant: str, pretrained: bool, **k
         feature_cfg={"feature_cls": "getter", "out_indices": tuple(range(len(kwargs["widths"])))},
         **kwargs,
     )
+    return accelerate(model)

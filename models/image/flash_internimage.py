@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import DCNv4
+from ...ops.norm.fusion import can_enter, norm_act, norm_for_linear
 from ..checkpoints.records import weight_record
 from ..layers.merging import Mergeable, fold_norm
 from .classifier import (
@@ -37,6 +38,10 @@ def _norm(channels: int, **factory: Any) -> nn.Module:
 
 def _norm_2d(channels: int, **factory: Any) -> nn.Module:
     return nn.Sequential(nn.Identity(), LayerNorm2d(channels, LAYER_NORM_EPS, **factory))
+
+
+def _before_linear(norm: Any, x: Tensor) -> Tensor:
+    return norm_for_linear(norm[0], x) if can_enter(norm, nn.Sequential, x) and len(norm) == 1 else norm(x)
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:
@@ -66,10 +71,14 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.post_norm:
-            x = x + self.drop_path(self.gamma1 * self.norm1(self._sample(x)))
-            return x + self.drop_path(self.gamma2 * self.norm2(self.mlp(x)))
-        x = x + self.drop_path(self._sample(self.norm1(x)))
-        return x + self.drop_path(self.mlp(self.norm2(x)))
+            x = self._add_scaled(x, self.norm1(self._sample(x)), self.gamma1)
+            return self._add_scaled(x, self.norm2(self.mlp(x)), self.gamma2)
+        x = x + self.drop_path(self._sample(_before_linear(self.norm1, x)))
+        return x + self.drop_path(self.mlp(_before_linear(self.norm2, x)))
+
+    def _add_scaled(self, x: Tensor, y: Tensor, gamma: Tensor) -> Tensor:
+        x, y = x.permute(0, 3, 1, 2), y.permute(0, 3, 1, 2)
+        return norm_act(None, y, residual=x, drop_path=self.drop_path, layer_scale=gamma).permute(0, 2, 3, 1)
 
 
 class Level(nn.Module):

@@ -13,9 +13,12 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from ...errors import InputError
+from ...ops.norm.branches import prefers_planar
+from ...ops.norm.fusion import can_enter, norm_act
+from ...ops.norm.operator import is_channels_last
 from ..checkpoints.records import on_drive, weight_record
-from ..layers.fusion import NO_TAIL, Tail, TakesTail, run_with_tail
-from ..layers.merging import ConvBn, Mergeable, add_branch
+from ..layers.matrix_product import convolve
+from ..layers.merging import ConvBn, Mergeable, add_branch, conv_norm_act, sum_layers
 from .classifier import Blocks, StagedClassifier, build_classifier, check_stages
 
 FFN_RATIO = 4
@@ -23,7 +26,7 @@ FFN_RATIO = 4
 BRANCH_GAIN = 0.1
 
 
-class LargeKernel(Mergeable, TakesTail):
+class LargeKernel(Mergeable):
     """A large depthwise kernel and a small one beside it that eases training. They merge into `lkb_reparam`."""
 
     def __init__(self, channels: int, kernel_size: int, small_kernel: int | None, **factory: Any) -> None:
@@ -41,11 +44,11 @@ class LargeKernel(Mergeable, TakesTail):
         self.small_conv = branch(small_kernel) if small_kernel else None
         self.lkb_reparam: nn.Conv2d | None = None
 
-    def _run(self, x: Tensor, tail: Tail) -> Tensor:
-        assert tail.residual is None and tail.drop_path is None
-        if self.lkb_origin is None or self.small_conv is None:
-            return run_with_tail(self.lkb_origin or self.lkb_reparam, x, tail)
-        return run_with_tail(self.small_conv, x, Tail(tail.act, residual=self.lkb_origin(x)))
+    def forward(self, x: Tensor) -> Tensor:
+        return sum_layers(self.branches(), x)
+
+    def branches(self) -> list[nn.Module]:
+        return [layer for layer in (self.lkb_origin, self.small_conv, self.lkb_reparam) if layer is not None]
 
     def side_branches(self) -> list[nn.Module]:
         return [self.small_conv.conv] if self.small_conv else []
@@ -80,9 +83,18 @@ class LargeKernelBlock(Mergeable):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.pw1(run_with_tail(self.prelkb_bn, x, NO_TAIL))
-        y = run_with_tail(self.large_kernel, y, Tail(self.act))
-        return run_with_tail(self.pw2, y, Tail(residual=x, drop_path=self.drop_path))
+        y = self._mix(norm_act(self.prelkb_bn, x))
+        return conv_norm_act(self.pw2, y, residual=x, drop_path=self.drop_path)
+
+    def _mix(self, x: Tensor) -> Tensor:
+        first, kernel = self.pw1, self.large_kernel
+        if not (can_enter(first, ConvBn, x) and can_enter(kernel, LargeKernel, x)) or kernel.lkb_origin is None:
+            return self.act(kernel(first(x)))
+        # The norms on either side of the kernels change the layout for them, at no cost.
+        channels_last = is_channels_last(x)
+        y = convolve(first.conv, x)
+        y = norm_act(first.bn, y, first.act, channels_last=channels_last and not prefers_planar(y.shape))
+        return sum_layers(kernel.branches(), y, self.act, channels_last=channels_last)
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}pw1.conv.bias" in keys and f"{prefix}prelkb_bn.weight" not in keys
@@ -104,8 +116,8 @@ class FeedForwardBlock(Mergeable):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = run_with_tail(self.pw1, run_with_tail(self.preffn_bn, x, NO_TAIL), Tail(self.act))
-        return run_with_tail(self.pw2, y, Tail(residual=x, drop_path=self.drop_path))
+        y = conv_norm_act(self.pw1, norm_act(self.preffn_bn, x), self.act)
+        return conv_norm_act(self.pw2, y, residual=x, drop_path=self.drop_path)
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}pw1.conv.bias" in keys and f"{prefix}preffn_bn.weight" not in keys
@@ -218,7 +230,7 @@ class RepLKNet(StagedClassifier):
         self.transitions, self.stages = self.transitions[: count - 1], self.stages[:count]
 
     def _norm_features(self, x: Tensor) -> Tensor:
-        return run_with_tail(self.norm, x, NO_TAIL)
+        return norm_act(self.norm, x)
 
 
 def _record(size: int, drive_id: str | None = None, **fields: Any) -> dict[str, Any]:

@@ -14,9 +14,10 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from ...errors import InputError
+from ...ops.norm.fusion import norm_act, norm_for_linear
 from ..checkpoints.records import on_drive, weight_record
-from ..layers.fusion import Tail, feed_forward, run_with_tail
-from ..layers.merging import ConvBn, Mergeable, add_branch
+from ..layers.matrix_product import feed_forward
+from ..layers.merging import ConvBn, Mergeable, add_branch, sum_layers
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages
 
 FFN_RATIO = 4
@@ -42,8 +43,7 @@ class CrossedStrips(Mergeable):
         self.small_conv: ConvBn | None = branch(STRIP_WIDTH, STRIP_WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = run_with_tail(self.LoRA2, x, Tail(residual=self.LoRA1(x)))
-        return y if self.small_conv is None else run_with_tail(self.small_conv, x, Tail(residual=y))
+        return sum_layers([layer for layer in (self.LoRA1, self.LoRA2, self.small_conv) if layer is not None], x)
 
     def side_branches(self) -> list[nn.Module]:
         return [self.small_conv.conv] if self.small_conv else []
@@ -74,9 +74,9 @@ class Block(nn.Module):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.large_kernel(x).permute(0, 2, 3, 1)
-        y = self.gamma * feed_forward(self.pwconv1, self.act, self.pwconv2, self.norm(y))
-        return x + self.drop_path(y.permute(0, 3, 1, 2))
+        y = norm_for_linear(self.norm, self.large_kernel(x).permute(0, 2, 3, 1))
+        y = feed_forward(self.pwconv1, self.act, self.pwconv2, y).permute(0, 3, 1, 2)
+        return norm_act(None, y, residual=x, drop_path=self.drop_path, layer_scale=self.gamma)
 
 
 class SLaK(ConvNeXtLayout):

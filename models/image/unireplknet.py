@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import DepthwiseConv2d
+from ...ops.norm.fusion import attempt_response_norm, can_enter, norm_act, sum_branches, uses_kernels
 from ..checkpoints.records import weight_record
-from ..layers.fusion import NO_TAIL, Tail, run_with_tail
 from ..layers.merging import Mergeable, add_branch, fold_norm
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages
 
@@ -53,10 +53,8 @@ class DilatedBranches(Mergeable):
             self.branch_names.append((conv, norm))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = run_with_tail(self.origin_bn, self.lk_origin(x), NO_TAIL)
-        for conv, norm in self.branch_names:
-            y = run_with_tail(getattr(self, norm), getattr(self, conv)(x), Tail(residual=y))
-        return y
+        beside = [(getattr(self, conv), getattr(self, norm)) for conv, norm in self.branch_names]
+        return sum_branches([(self.lk_origin, self.origin_bn), *beside], x)
 
     def side_branches(self) -> list[nn.Module]:
         return [getattr(self, conv) for conv, _ in self.branch_names]
@@ -95,6 +93,11 @@ class GlobalResponseNorm(nn.Module):
         self.beta: nn.Parameter | None = nn.Parameter(torch.zeros(1, 1, 1, channels, **factory))
 
     def forward(self, x: Tensor) -> Tensor:
+        if uses_kernels(x):
+            bias = None if self.beta is None else self.beta.view(-1)
+            output = attempt_response_norm(x.permute(0, 3, 1, 2), self.gamma.view(-1), bias, 1e-6, x.dtype)
+            if output is not None:
+                return output.permute(0, 2, 3, 1)
         strength = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
         scale = 1 + self.gamma * strength / (strength.mean(-1, keepdim=True) + 1e-6)
         # Without the casts, autocast would widen the block's largest tensor to fp32.
@@ -131,9 +134,13 @@ class Block(Mergeable):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = run_with_tail(self.norm, self.dwconv(x), NO_TAIL)
-        y = self.pwconv2(self.act(self.pwconv1(self.se(y))))
-        return x + self.drop_path(y if self.gamma is None else self.gamma[:, None, None] * y)
+        y = self.act(self.pwconv1(self.se(norm_act(self.norm, self.dwconv(x)))))
+        if can_enter(self.pwconv2, nn.Sequential, x):
+            linear, permute, norm = self.pwconv2
+            y = permute(linear(y))
+        else:
+            y, norm = self.pwconv2(y), None
+        return norm_act(norm, y, residual=x, drop_path=self.drop_path, layer_scale=self.gamma)
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}pwconv2.0.bias" in keys

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops import backends
-from ..deploy.capture import CapturedCall
+from ...ops.runtime.capture import CapturedCall
 from ..memory import is_out_of_memory
 
 EAGER_CALLS = 2  # of one size, before a capture seems worth its cost

@@ -1,62 +1,81 @@
 """Dense layers as the matrix products that a GPU runs fastest: aligned, with the bias and ReLU in the same pass."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...ops import backends, layout
-from ...ops.modes import autocast_if_enabled
+from ...ops import layout, torch_internals
+from ...ops.modes import autocast_if_enabled, is_eager
+from ...ops.norm.fusion import activation_name, is_unobserved, uses_kernels
 
 _MOST_TAPS = 32  # over all channels, as in a stem: its patches are then cheap to copy out, and cuDNN is slow
 _ALIGNED_COLUMNS = 8
 
 
-def can_run(conv: Any, x: Tensor) -> bool:
-    """Whether a product does just what this layer would, and faster."""
-    if type(conv) is not nn.Conv2d or not _suits(x) or x.shape[1] != conv.in_channels or not x.numel():
-        return False
-    if (conv.groups, conv.dilation, conv.padding_mode) != (1, (1, 1), "zeros") or isinstance(conv.padding, str):
-        return False
-    keeps_size = all(size == 2 * margin + 1 for size, margin in zip(conv.kernel_size, conv.padding, strict=True))
-    return keeps_size and (_is_pointwise(conv) or conv.weight.shape[1:].numel() <= min(_MOST_TAPS, conv.out_channels))
+def convolve(conv: Any, x: Tensor) -> Tensor:
+    """`conv(x)`."""
+    return _product(conv, x, relu=False) if _is_product(conv, x) else conv(x)
 
 
-def convolve(conv: Any, x: Tensor, relu: bool = False) -> Tensor:
-    """`relu` needs a bias, and has no gradient."""
-    x, weight, bias = autocast_if_enabled(x, conv.weight, conv.bias)
-    rows = x.permute(0, 2, 3, 1)
-    if _is_pointwise(conv):
-        # Either view is the same matrix, but DDP warns unless the gradient comes back with the weight's strides.
-        matrix = (weight if conv.weight.stride(3) == 1 else weight.permute(0, 2, 3, 1)).flatten(1)
-    else:
-        rows, matrix = _aligned(_patches(conv, rows)), _aligned(weight.flatten(1))
-    if relu:
-        product = torch._addmm_activation(bias, rows.flatten(0, 2), matrix.T).unflatten(0, rows.shape[:3])
-    else:
-        product = F.linear(rows, matrix, bias)
-    return product.permute(0, 3, 1, 2)
+def convolve_relu(conv: Any, act: nn.Module, x: Tensor) -> Tensor:
+    """`act(conv(x))`. The product's own ReLU needs a bias, and has no gradient."""
+    if torch.is_grad_enabled() or not _is_product(conv, x) or conv.bias is None or activation_name(act) != "relu":
+        return act(convolve(conv, x))
+    return _product(conv, x, relu=True)
 
 
-def gains_from_aligning(first: Any, second: Any, x: Tensor) -> bool:
-    """Odd widths keep linear layers off the fast tensor-core kernels, and make them several times slower."""
-    if not all(type(layer) is nn.Linear and layer.bias is not None for layer in (first, second)):
-        return False
-    (hidden, inputs), (outputs, second_inputs) = first.weight.shape, second.weight.shape
-    fits = x.shape[-1] == inputs and second_inputs == hidden
-    return fits and _is_wanted(x) and any(width % _ALIGNED_COLUMNS for width in (inputs, hidden, outputs))
-
-
-def aligned_feed_forward(first: Any, act: Callable[[Tensor], Tensor], second: Any, x: Tensor) -> Tensor:
-    """`second(act(first(x)))`, with every width filled up with zeros. `act` must work element by element."""
+def feed_forward(first: Any, act: nn.Module, second: Any, x: Tensor) -> Tensor:
+    """`second(act(first(x)))`. Odd widths are filled up with zeros: they would make the layers several times slower."""
+    if not (_is_wanted(x) and activation_name(act) and _gains_from_aligning(first, second, x)):
+        return second(act(first(x)))
 
     def linear(layer: Any, rows: Tensor) -> Tensor:
         rows, weight, bias = autocast_if_enabled(rows, layer.weight, layer.bias)
         return F.linear(_aligned(rows), _aligned(weight, axes=2), _aligned(bias))
 
     return linear(second, act(linear(first, x)))[..., : len(second.weight)]
+
+
+def _is_product(conv: Any, x: Tensor) -> bool:
+    """Whether a product does just what this layer would, and faster."""
+    if type(conv) is not nn.Conv2d or not _is_wanted(x) or not is_unobserved(conv):
+        return False
+    if x.dim() != 4 or x.shape[1] != conv.in_channels or not layout.is_channels_last(x.shape, x.stride()):
+        return False
+    if (conv.groups, conv.dilation, conv.padding_mode) != (1, (1, 1), "zeros") or not x.numel():
+        return False
+    if _is_pointwise(conv):
+        return conv.padding == (0, 0)
+    keeps_size = conv.padding == tuple(size // 2 if size % 2 else None for size in conv.kernel_size)
+    return keeps_size and conv.weight.shape[1:].numel() <= min(_MOST_TAPS, conv.out_channels)
+
+
+def _product(conv: Any, x: Tensor, relu: bool) -> Tensor:
+    rows, weight = x.permute(0, 2, 3, 1), conv.weight
+    if _is_pointwise(conv):
+        # Either view is the same matrix, but DDP warns unless the gradient comes back with the weight's strides.
+        matrix = (weight if weight.stride(3) == 1 else weight.permute(0, 2, 3, 1)).flatten(1)
+    else:
+        rows, weight = autocast_if_enabled(rows, weight)
+        rows, matrix = _aligned(_patches(conv, rows)), _aligned(weight.flatten(1))
+    if relu:
+        rows, matrix, bias = autocast_if_enabled(rows, matrix, conv.bias)
+        product = torch_internals.addmm_activation(bias, rows.flatten(0, 2), matrix.T).unflatten(0, rows.shape[:3])
+    else:
+        product = F.linear(rows, matrix, conv.bias)
+    return product.permute(0, 3, 1, 2)
+
+
+def _gains_from_aligning(first: Any, second: Any, x: Tensor) -> bool:
+    if not all(
+        type(layer) is nn.Linear and is_unobserved(layer) and layer.bias is not None for layer in (first, second)
+    ):
+        return False
+    (hidden, inputs), (outputs, second_inputs) = first.weight.shape, second.weight.shape
+    fits = x.shape[-1] == inputs and second_inputs == hidden
+    return fits and any(width % _ALIGNED_COLUMNS for width in (inputs, hidden, outputs))
 
 
 def _aligned(tensor: Tensor, axes: int = 1) -> Tensor:
@@ -77,15 +96,11 @@ def _patches(conv: Any, pixels: Tensor) -> Tensor:
     return patches.flatten(3)
 
 
-def _suits(x: Tensor) -> bool:
-    return _is_wanted(x) and x.dim() == 4 and layout.is_channels_last(x.shape, x.stride())
-
-
 def _is_wanted(x: Tensor) -> bool:
     """The other backends stay plain PyTorch, as the yardstick of speed and of results."""
-    return _is_in_sixteen_bits(x) and backends.requested(None) in backends.WITH_OUR_KERNELS
+    return uses_kernels(x) and _is_in_sixteen_bits(x) and (torch.compiler.is_compiling() or is_eager(x))
 
 
 def _is_in_sixteen_bits(x: Tensor) -> bool:
-    """On a GPU. In fp32, PyTorch lets convolutions use tensor cores but not products."""
-    return x.is_cuda and (x.itemsize == 2 or torch.is_autocast_enabled("cuda"))
+    """In fp32, PyTorch lets convolutions use tensor cores but not products."""
+    return x.element_size() == 2 or torch.is_autocast_enabled(x.device.type)

@@ -1,7 +1,7 @@
 """Layers that take a cheaper, equivalent form for inference: branches merged and BatchNorm folded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,11 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import DepthwiseConv2d
-from .fusion import Tail, TakesTail, convolve
+from ...ops.norm import library_layers
+from ...ops.norm.fusion import can_enter, norm_act, sum_branches
+from .matrix_product import convolve, convolve_relu
+
+library_layers.find_classes()  # also for models that are unpickled, or built without `accelerate`
 
 
 class Mergeable(nn.Module, ABC):
@@ -87,7 +91,7 @@ def add_branch(main: Any, branch: Any) -> None:
     main.bias += branch.bias
 
 
-class ConvBn(Mergeable, TakesTail):
+class ConvBn(Mergeable):
     """A bias-free convolution that keeps the map's size (up to its stride), BatchNorm, and optionally ReLU."""
 
     def __init__(
@@ -110,10 +114,10 @@ class ConvBn(Mergeable, TakesTail):
         self.bn: Any = nn.BatchNorm2d(out_channels, **factory)
         self.act = nn.ReLU(inplace=True) if relu else None
 
-    def _run(self, x: Tensor, tail: Tail) -> Tensor:
-        if self.act is None:
-            return convolve(self.conv, self.bn, x, tail)
-        return tail.apply(convolve(self.conv, self.bn, x, Tail(self.act)))
+    def forward(self, x: Tensor) -> Tensor:
+        if self.act is not None and can_enter(self.bn, nn.Identity, x):
+            return convolve_relu(self.conv, self.act, x)
+        return norm_act(self.bn, convolve(self.conv, x), self.act)
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}conv.bias" in keys
@@ -136,3 +140,20 @@ class ConvBn(Mergeable, TakesTail):
             self.conv.bias = nn.Parameter(bias + (weight.flatten(1) * shift).sum(1), weight.requires_grad)
             weight.mul_(scale.reshape(-1, *[1] * (weight.ndim - 2)))
         return nn.Identity()
+
+
+def conv_norm_act(layer: Any, x: Tensor, act: nn.Module | None = None, **epilogue: Any) -> Tensor:
+    """`norm_act(None, layer(x), act, **epilogue)`, fused into the BatchNorm of a `ConvBn` that has no activation."""
+    if can_enter(layer, ConvBn, x) and layer.act is None:
+        return norm_act(layer.bn, convolve(layer.conv, x), act, **epilogue)
+    return norm_act(None, layer(x), act, **epilogue)
+
+
+def sum_layers(layers: Sequence[Any], x: Tensor, act: nn.Module | None = None, **layout: Any) -> Tensor:
+    """`act` of the sum of the layers' outputs. Depthwise `ConvBn` layers run as one operator."""
+    if all(can_enter(layer, ConvBn, x) and layer.act is None for layer in layers):
+        return sum_branches([(layer.conv, layer.bn) for layer in layers], x, act, **layout)
+    total = layers[0](x)
+    for layer in layers[1:]:
+        total = total + layer(x)
+    return total if act is None else act(total)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import DepthwiseConv3d
+from ...ops.norm.fusion import can_enter, norm_act
 from ..image.classifier import Blocks, StagedClassifier
-from ..layers.clip_norm import ClipBatchNorm
 from ..layers.merging import Mergeable, fold_norm
 from .clips import check_clips, clip_record, pool_clips
 
@@ -52,20 +52,25 @@ class Bottleneck(Foldable):
     ) -> None:
         super().__init__()
         self.conv_a = pointwise(in_channels, inner, **factory)
-        self.norm_a = ClipBatchNorm(inner, **factory)
+        self.norm_a = nn.BatchNorm3d(inner, **factory)
         self.conv_b = DepthwiseConv3d(inner, inner, 3, stride, 1, bias=False, **factory)
-        norm = ClipBatchNorm(inner, **factory)
-        self.norm_b = norm if gate is None else nn.Sequential(norm, gate)
+        norm = nn.BatchNorm3d(inner, **factory)
+        self.norm_b: Any = norm if gate is None else nn.Sequential(norm, gate)
         self.act_b = activation
         self.conv_c = pointwise(inner, out_channels, **factory)
-        self.norm_c = ClipBatchNorm(out_channels, **factory)
+        self.norm_c = nn.BatchNorm3d(out_channels, **factory)
         nn.init.constant_(self.norm_c.weight, BRANCH_GAIN)
         self.pairs = (("conv_a", "norm_a"), ("conv_b", "norm_b" if gate is None else "norm_b.0"), ("conv_c", "norm_c"))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm_a(self.conv_a(x)).relu_()
-        x = self.act_b(self.norm_b(self.conv_b(x)))
-        return self.norm_c(self.conv_c(x))
+        return norm_act(self.norm_c, self.before_last_norm(x))
+
+    def before_last_norm(self, x: Tensor) -> Tensor:
+        x = self.conv_b(norm_act(self.norm_a, self.conv_a(x), "relu"))
+        if can_enter(self.norm_b, nn.Sequential, x):
+            norm, gate = self.norm_b
+            return self.conv_c(self.act_b(gate(norm_act(norm, x))))
+        return self.conv_c(norm_act(self.norm_b, x, self.act_b))
 
 
 class ResidualBlock(Foldable):
@@ -76,7 +81,7 @@ class ResidualBlock(Foldable):
         old, new = branch.conv_a.in_channels, branch.conv_c.out_channels
         self.stride = branch.conv_b.stride
         self.branch1_conv = pointwise(old, new, **factory) if old != new or max(self.stride) > 1 else nn.Identity()
-        self.branch1_norm = ClipBatchNorm(new, **factory) if old != new else nn.Identity()
+        self.branch1_norm = nn.BatchNorm3d(new, **factory) if old != new else nn.Identity()
         self.branch2 = branch
         self.drop_path = DropPath(drop_path)
         self.pairs = (("branch1_conv", "branch1_norm"),) if old != new else ()
@@ -85,7 +90,9 @@ class ResidualBlock(Foldable):
         # With the stride in the convolution, cuDNN takes a slow kernel for the input's gradient.
         frames, rows, columns = self.stride
         kept = x[:, :, ::frames, ::rows, ::columns] if max(self.stride) > 1 else x
-        return (self.branch1_norm(self.branch1_conv(kept)) + self.drop_path(self.branch2(x))).relu_()
+        shortcut, branch = norm_act(self.branch1_norm, self.branch1_conv(kept)), self.branch2
+        norm, y = (branch.norm_c, branch.before_last_norm(x)) if can_enter(branch, Bottleneck, x) else (None, branch(x))
+        return norm_act(norm, y, "relu", residual=shortcut, drop_path=self.drop_path)
 
 
 class Stage(nn.Module):

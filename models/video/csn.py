@@ -12,8 +12,8 @@ from timm.layers import calculate_drop_path_rates
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from ...ops.norm.fusion import norm_act
 from ..image.classifier import check_stages
-from ..layers.clip_norm import ClipBatchNorm
 from .clip_resnet import Bottleneck, ClipResNet, Foldable, ResidualBlock, Stage, WindowAverage, kinetics_record
 from .clips import build_clip_classifier
 
@@ -26,10 +26,10 @@ class Stem(Foldable):
     def __init__(self, in_chans: int, width: int, **factory: Any) -> None:
         super().__init__()
         self.conv = nn.Conv3d(in_chans, width, (3, 7, 7), (1, 2, 2), (1, 3, 3), bias=False, **factory)
-        self.norm = ClipBatchNorm(width, **factory)
+        self.norm = nn.BatchNorm3d(width, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(self.conv(x)).relu_()
+        x = norm_act(self.norm, self.conv(x), "relu")
         # Frame by frame, since the gradient of max_pool3d is not deterministic on a GPU.
         return F.max_pool2d(x.flatten(1, 2), 3, 2, 1).unflatten(1, x.shape[1:3])
 

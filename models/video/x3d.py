@@ -11,8 +11,8 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from ...ops import DepthwiseConv3d
+from ...ops.norm.fusion import norm_act
 from ..image.classifier import check_stages
-from ..layers.clip_norm import ClipBatchNorm
 from .clip_resnet import (
     Bottleneck,
     ClipResNet,
@@ -39,10 +39,10 @@ class Stem(Foldable):
         spatial = nn.Conv3d(in_chans, width, (1, 3, 3), (1, 2, 2), (0, 1, 1), bias=False, **factory)
         temporal = DepthwiseConv3d(width, width, (5, 1, 1), padding=(2, 0, 0), bias=False, **factory)
         self.conv = nn.Sequential(OrderedDict(conv_t=spatial, conv_xy=temporal))
-        self.norm = ClipBatchNorm(width, **factory)
+        self.norm = nn.BatchNorm3d(width, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.conv(x)).relu_()
+        return norm_act(self.norm, self.conv(x), "relu")
 
 
 class SqueezeExcite(nn.Module):
@@ -68,12 +68,12 @@ class ProjectedPool(Foldable):
         super().__init__()
         inner = int(channels * EXPANSION)
         self.pre_conv = pointwise(channels, inner, **factory)
-        self.pre_norm = ClipBatchNorm(inner, **factory)
+        self.pre_norm = nn.BatchNorm3d(inner, **factory)
         self.pool = WindowAverage(window)
         self.post_conv = pointwise(inner, out_channels, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.post_conv(self.pool(self.pre_norm(self.pre_conv(x)).relu_())).relu_()
+        return self.post_conv(self.pool(norm_act(self.pre_norm, self.pre_conv(x), "relu"))).relu_()
 
 
 def _block(old: int, width: int, position: int, drop_path: float, **factory: Any) -> ResidualBlock:

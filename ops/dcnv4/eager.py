@@ -38,7 +38,7 @@ class DeformableSampling(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple:
         value, offset_mask = ctx.saved_tensors
         needed = ctx.needs_input_grad[:2]
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not modes.is_unwatched(grad_output):
+        if torch.is_grad_enabled() or not modes.is_eager(grad_output):
             return *operator.gradients(grad_output, value, offset_mask, needed, ctx.call.settings), None
         return *ctx.call.sampling.backward(grad_output, value, offset_mask, *needed), None
 

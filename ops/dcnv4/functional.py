@@ -8,7 +8,8 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends, layout
 from ..checks import PerAxis, check_alike
-from ..modes import autocast_if_enabled, is_exporting, is_transformed, is_unwatched
+from ..modes import autocast_if_enabled, is_eager, is_transformed
+from ..torch_internals import is_exporting
 from . import arguments, definition, eager, onnx_form, operator
 from .geometry import Options
 
@@ -49,7 +50,10 @@ def dcnv4(
         return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, circumstance)
     if is_exporting() and backend != "custom" and not onnx_form.export.keeps_operator:
         return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, "torch.export")
-    if not is_compiling and is_unwatched(value) and is_unwatched(offset_mask) and not value.is_meta:
+    if is_compiling and backend == "torch":
+        backends.note_definition()
+        return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, "torch.compile")
+    if is_eager(value, offset_mask) and not value.is_meta:
         output = eager.dcnv4(value, offset_mask, given, backend)
     else:
         output = operator.forward(value, offset_mask, *arguments.checked_options(*given), backend)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import layout
+from .. import layout, torch_internals
 from . import definition
 from .geometry import Geometry, Sizes
 
@@ -50,7 +50,7 @@ def _backward(grad_output: Tensor, input: Tensor, weight: Tensor, geometry: Geom
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    with torch._C._DisableAutocast():
+    with torch_internals.DisableAutocast():
         extended = extend(input, geometry)
         return definition.depthwise_conv(extended, weight, bias, geometry.stride, geometry.padding, geometry.dilation)
 

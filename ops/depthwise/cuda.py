@@ -1,5 +1,7 @@
 """The three passes on our CUDA kernels."""
 
+from collections.abc import Callable
+from functools import cached_property
 from math import prod
 
 import torch
@@ -7,10 +9,10 @@ from torch import Tensor
 
 from ... import moves
 from ..runtime import gpu as runtime
-from ..runtime.plan import MOST_INDICES, Gpu, Launch
+from ..runtime.plan import MOST_INDICES, Gpu
 from .geometry import Geometry, Sizes
 from .plans import choice, helpers
-from .plans.variants import sum_type
+from .plans.variants import sum_type, with_weights_in
 
 
 def unsupported_reason(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str | None:
@@ -35,54 +37,78 @@ def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> b
     return not (tiny and dtype == torch.bfloat16)
 
 
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, gpu: Gpu | None = None) -> Tensor:
-    gpu = gpu or runtime.gpu_for(input.device)
-    plan = choice.forward(geometry, input.dtype, gpu.properties)
-    return _correlate(gpu, plan, input, weight, bias, geometry.output_shape, geometry.channels_last)
+class Passes:
+    """The launches of one geometry, each bound when its pass first runs. Maps are dense and aligned.
 
+    `weight_dtype` is `dtype` or fp32, and holds for the bias and the weight's gradient too.
+    """
 
-def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry, gpu: Gpu | None = None) -> Tensor:
-    gpu = gpu or runtime.gpu_for(weight.device)
-    plan = choice.input_gradient(geometry, weight.dtype, gpu.properties)
-    return _correlate(gpu, plan, grad_output, weight, None, geometry.input_shape, geometry.channels_last)
+    def __init__(self, geometry: Geometry, dtype: torch.dtype, weight_dtype: torch.dtype, gpu: Gpu) -> None:
+        self._geometry, self._dtype, self._weight_dtype, self._gpu = geometry, dtype, weight_dtype, gpu
 
+    @cached_property
+    def forward(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+        geometry = self._geometry
+        plan = choice.forward(geometry, self._dtype, self._gpu.properties)
+        return self._correlation(plan, geometry.input_shape, geometry.output_shape)
 
-def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry, gpu: Gpu | None = None) -> Tensor:
-    gpu = gpu or runtime.gpu_for(input.device)
-    launch, transposes = choice.weight_gradient(geometry, input.dtype, gpu.properties)
-    if transposes:
-        input, grad_output = (_transposed(gpu, tensor, channels_last=False) for tensor in (input, grad_output))
-    grad_weight = gpu.empty(geometry.weight_shape, input.dtype)
-    launch_in_splits(gpu, launch, input, grad_output, grad_weight)
-    return grad_weight
+    @cached_property
+    def input_gradient(self) -> Callable[[Tensor, Tensor], Tensor]:
+        geometry = self._geometry
+        plan = choice.input_gradient(geometry, self._dtype, self._gpu.properties)
+        return self._correlation(plan, geometry.output_shape, geometry.input_shape)
 
+    @cached_property
+    def weight_gradient(self) -> Callable[[Tensor, Tensor], Tensor]:
+        geometry, gpu = self._geometry, self._gpu
+        plan, transposes = choice.weight_gradient(geometry, self._dtype, gpu.properties)
+        launch = gpu.bind(with_weights_in(self._weight_dtype, plan))
+        new_gradient = gpu.allocator(geometry.weight_shape, self._weight_dtype)
+        count, totals = plan.grid[1], prod(geometry.weight_shape)
+        new_splits = gpu.allocator((count, totals), sum_type(self._dtype))
+        sum_splits = gpu.bind(helpers.sum_splits(totals, count, self._weight_dtype))
 
-def launch_in_splits(gpu: Gpu, launch: Launch, input: Tensor, grad_output: Tensor, grad_weight: Tensor) -> None:
-    """Runs a weight-gradient kernel, and adds up its splits if it has several."""
-    count, totals = launch.grid[1], grad_weight.numel()
-    splits = gpu.empty((count, totals), sum_type(input.dtype)) if count > 1 else None
-    gpu.launch(launch, input, grad_output, grad_weight, splits)
-    if splits is not None:
-        gpu.launch(helpers.sum_splits(totals, count, input.dtype), splits, grad_weight)
+        def run(input: Tensor, grad_output: Tensor) -> Tensor:
+            grad_weight, splits = new_gradient(), new_splits() if count > 1 else None
+            launch(input, grad_output, grad_weight, splits)
+            if count > 1:
+                sum_splits(splits, grad_weight)
+            return grad_weight
 
+        if not transposes:
+            return run
+        of_input, of_output = (
+            self._transposer(shape, False) for shape in (geometry.input_shape, geometry.output_shape)
+        )
+        return lambda input, grad_output: run(of_input(input), of_output(grad_output))
 
-def _correlate(
-    gpu: Gpu, plan: choice.Plan, source: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes, channels_last: bool
-) -> Tensor:
-    if plan.transposes:
-        source = _transposed(gpu, source, channels_last=False)
-    result = gpu.empty(shape, source.dtype, channels_last and not plan.transposes)
-    gpu.launch(plan.launch, source, weight, bias, result)
-    return _transposed(gpu, result, channels_last=True) if plan.transposes else result
+    def _correlation(self, plan: choice.Plan, source_shape: Sizes, shape: Sizes) -> Callable[..., Tensor]:
+        launch = self._gpu.bind(with_weights_in(self._weight_dtype, plan.launch))
+        new_result = self._gpu.allocator(shape, self._dtype, self._geometry.channels_last and not plan.transposes)
 
+        def run(source: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+            result = new_result()
+            launch(source, weight, bias, result)
+            return result
 
-def _transposed(gpu: Gpu, tensor: Tensor, channels_last: bool) -> Tensor:
-    """A copy in the other memory format."""
-    batch, channels, *size = tensor.shape
-    rows, columns = (channels, prod(size)) if channels_last else (prod(size), channels)
-    result = gpu.empty(tensor.shape, tensor.dtype, channels_last)
-    gpu.launch(helpers.transpose(batch, rows, columns, tensor.dtype), tensor, result)
-    return result
+        if not plan.transposes:
+            return run
+        before, after = self._transposer(source_shape, False), self._transposer(shape, True)
+        return lambda source, *operands: after(run(before(source), *operands))
+
+    def _transposer(self, shape: Sizes, channels_last: bool) -> Callable[[Tensor], Tensor]:
+        """Copies a tensor from the other memory format into this one."""
+        batch, channels, *size = shape
+        rows, columns = (channels, prod(size)) if channels_last else (prod(size), channels)
+        launch = self._gpu.bind(helpers.transpose(batch, rows, columns, self._dtype))
+        new_result = self._gpu.allocator(shape, self._dtype, channels_last)
+
+        def run(tensor: Tensor) -> Tensor:
+            result = new_result()
+            launch(tensor, result)
+            return result
+
+        return run
 
 
 __getattr__ = moves.attributes_of(__name__)

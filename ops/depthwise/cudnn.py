@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from ...errors import UnavailableError
-from .. import layout
+from .. import layout, torch_internals
 from . import aten
 from .geometry import Geometry
-
-_CUDNN = torch._C._ConvBackend.CudnnTranspose  # type: ignore[attr-defined]
 
 
 def absence(device: torch.device) -> str | None:
@@ -34,7 +32,7 @@ def _transposed(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> tupl
     output_padding = [max(0, spare) for spare in aten.surplus(g)]
     arguments = (grad_output, weight, None, g.stride, g.padding, g.dilation, True, output_padding, g.channels)
     # ATen avoids some releases of cuDNN on some shapes, and its fallback must not pass for cuDNN.
-    if grad_output.is_cuda and torch._C._select_conv_backend(*arguments) != _CUDNN:
+    if grad_output.is_cuda and torch_internals.select_conv_backend(*arguments) != torch_internals.CUDNN_TRANSPOSE:
         raise UnavailableError(
             f"backend 'cudnn' cannot run: PyTorch does not use cuDNN {torch.backends.cudnn.version()} "
             f"for a {weight.dtype} input of shape {g.input_shape} with kernel {g.kernel}"
@@ -51,7 +49,7 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
 
 
 def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    with torch._C._DisableAutocast():
+    with torch_internals.DisableAutocast():
         return aten.crop(torch.convolution(*_transposed(grad_output, weight, geometry)), geometry)
 
 

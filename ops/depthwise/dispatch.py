@@ -1,5 +1,6 @@
 """Settles which backend runs a depthwise convolution, and runs its passes on tensors of any strides."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from .. import backends, layout
 from ..backends import Decision
+from ..runtime.gpu import gpu_for
 from . import aten, cpu, cuda, cudnn
 from .geometry import Geometry
 
@@ -44,25 +46,45 @@ class _InFloat32:
         return aten.weight_gradient(input.float(), grad_output.float(), geometry).to(input.dtype)
 
 
-def _passes(settled: str, asked: str, dtype: torch.dtype, device: torch.device) -> Any:
-    if settled == "custom":
-        return _KERNELS[device.type]
-    if settled == "cudnn":
-        return cudnn
-    return _InFloat32 if asked == "auto" and device.type == "cpu" and dtype.itemsize == 2 else aten
+class _WithGeometry:
+    """Passes that take the geometry with each call."""
+
+    def __init__(self, passes: Any, geometry: Geometry) -> None:
+        self.forward = partial(passes.forward, geometry=geometry)
+        self.input_gradient = partial(passes.input_gradient, geometry=geometry)
+        self.weight_gradient = partial(passes.weight_gradient, geometry=geometry)
 
 
 class Convolution:
-    """One geometry, dtype and device on one backend. Made once and kept, so that a pass does little but launch."""
+    """One geometry, dtype and device on one backend. Made once and kept, so that a pass does little but launch.
 
-    def __init__(self, geometry: Geometry, dtype: torch.dtype, device: torch.device, backend: str) -> None:
+    Its passes take the weight in `self.weight_dtype`. That is the `weight_dtype` offered if they can round it
+    themselves, and else `dtype`.
+    """
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        dtype: torch.dtype,
+        device: torch.device,
+        backend: str,
+        weight_dtype: torch.dtype | None = None,
+    ) -> None:
         decision = decide(backend, geometry, dtype, device)
         if decision.forced:
             backends.notify_once(f"depthwise convolution runs on backend 'torch': {decision.reason}")
-        self.geometry = geometry
-        self.backend = decision.backend
-        self.passes = _passes(decision.backend, backend, dtype, device)
-        self.is_plain_pytorch = self.passes is aten
+        self.geometry, self.backend, self.weight_dtype = geometry, decision.backend, dtype
+        self.is_plain_pytorch = False
+        self.passes: Any
+        if self.backend == "custom" and device.type == "cuda":
+            if weight_dtype == torch.float32 and dtype.itemsize == 2:
+                self.weight_dtype = weight_dtype
+            self.passes = cuda.Passes(geometry, dtype, self.weight_dtype, gpu_for(device))
+        elif self.backend != "torch":
+            self.passes = _WithGeometry(cudnn if self.backend == "cudnn" else cpu, geometry)
+        else:
+            self.is_plain_pytorch = not (backend == "auto" and device.type == "cpu" and dtype.itemsize == 2)
+            self.passes = _WithGeometry(aten if self.is_plain_pytorch else _InFloat32, geometry)
         self.memory_format = layout.memory_format(len(geometry.input_shape), geometry.channels_last)
         self.input_strides = layout.dense_strides(geometry.input_shape, geometry.channels_last)
         self.output_strides = layout.dense_strides(geometry.output_shape, geometry.channels_last)
@@ -71,12 +93,8 @@ class Convolution:
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self.geometry.batch:
             return input.new_empty_strided(self.geometry.output_shape, self.output_strides)
-        output = self.passes.forward(
-            layout.dense(input, self.memory_format),
-            weight.contiguous(),
-            None if bias is None else bias.contiguous(),
-            self.geometry,
-        )
+        bias = None if bias is None else bias.contiguous()
+        output = self.passes.forward(layout.dense(input, self.memory_format), weight.contiguous(), bias)
         backends.note_run(self.backend)
         return layout.with_strides(output, self.output_strides, self.memory_format)
 
@@ -84,15 +102,15 @@ class Convolution:
         if not self.geometry.batch:
             return grad_output.new_empty_strided(self.geometry.input_shape, self.input_strides)
         grad_output = layout.dense(grad_output, self.memory_format)
-        grad_input = self.passes.input_gradient(grad_output, weight.contiguous(), self.geometry)
+        grad_input = self.passes.input_gradient(grad_output, weight.contiguous())
         backends.note_run(self.backend)
         return layout.with_strides(grad_input, self.input_strides, self.memory_format)
 
     def weight_gradient(self, input: Tensor, grad_output: Tensor) -> Tensor:
         if not self.geometry.batch:
-            return input.new_zeros(self.geometry.weight_shape)
+            return input.new_zeros(self.geometry.weight_shape, dtype=self.weight_dtype)
         grad_weight = self.passes.weight_gradient(
-            layout.dense(input, self.memory_format), layout.dense(grad_output, self.memory_format), self.geometry
+            layout.dense(input, self.memory_format), layout.dense(grad_output, self.memory_format)
         )
         backends.note_run(self.backend)
         return layout.with_strides(grad_weight, self.weight_strides, torch.contiguous_format)

@@ -8,7 +8,8 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends, layout
 from ..checks import PerAxis
-from ..modes import is_eager, is_exporting, is_transformed, is_unwatched
+from ..modes import is_eager, is_transformed
+from ..torch_internals import is_exporting
 from . import arguments, definition, eager, operator
 
 
@@ -68,7 +69,7 @@ def _depthwise_conv(
         arguments.check_types(input, weight, bias)
         arguments.check_rank(input, axes)
         return _depthwise_conv(axes, input.unsqueeze(0), weight, bias, stride, padding, dilation, backend).squeeze(0)
-    if is_eager(input) and is_unwatched(weight) and (bias is None or is_unwatched(bias)) and not input.is_meta:
+    if is_eager(input, weight, bias) and weight is not None and not input.is_meta:
         return eager.depthwise_conv(input, weight, bias, stride, padding, dilation, backend)
     return _traceable(input, weight, bias, stride, padding, dilation, backend)
 
@@ -84,11 +85,9 @@ def _traceable(
     arguments.check_shapes(input.shape, weight.shape, None if bias is None else bias.shape)
     if is_transformed():
         return _by_definition(input, weight, bias, options, backend, "torch.func or forward-mode differentiation")
-    # An exported graph holds only PyTorch's operators unless ours were asked for. So does a compiled one under
-    # `torch`, unless it has to report that it ran.
-    if (is_exporting() and backend in ("auto", "torch")) or (
-        torch.compiler.is_compiling() and backend == "torch" and not backends.is_recording()
-    ):
+    # An exported graph holds only PyTorch's operators unless ours were asked for. So does a compiled one under `torch`.
+    if (is_exporting() and backend in ("auto", "torch")) or (torch.compiler.is_compiling() and backend == "torch"):
+        backends.note_definition()
         return definition.depthwise_conv(input, weight, bias, *options)
     return operator.forward(
         input, weight, bias, *options, layout.is_channels_last(input.shape, input.stride()), backend

@@ -1,6 +1,5 @@
 """Depthwise convolution as layers. They add no state to PyTorch's, so either can take the other's place."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import InputError
-from .. import layout
+from .. import backends, layout
 from ..modes import is_transformed
 from .functional import depthwise_conv2d, depthwise_conv3d
 
@@ -31,18 +30,28 @@ def other_channels(input: Tensor, axes: int, groups: int) -> int | None:
     return None if isinstance(channels, Tensor) or channels == groups else channels
 
 
-def _convolve(layer: Any, function: Callable, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    axes = len(layer.stride)
+def _convolve(layer: Any, axes: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    function, plain = (depthwise_conv2d, nn.Conv2d) if axes == 2 else (depthwise_conv3d, nn.Conv3d)
+    if layer.groups != layer.in_channels or (isinstance(weight, Tensor) and not weight.is_floating_point()):
+        backends.take_definition(backends.requested(None), "changed groups, or complex or integer weights")
+        return plain._conv_forward(layer, input, weight, bias)
     if other_channels(input, axes, layer.groups) is not None:
         raise InputError(f"input must have {layer.groups} channels like the layer, got shape {tuple(input.shape)}")
+    is_known = isinstance(input, Tensor) and input.dim() == axes + 2 and not torch.jit.is_tracing()
+    if is_known and weight.stride(1) == 1 and layout.has_channels_last_strides(weight.shape, weight.stride()):
+        input = _channels_last(input)  # as PyTorch's layer follows either operand
     if layer.padding_mode == "zeros":
         return function(input, weight, bias, layer.stride, layer.padding, layer.dilation)
     padded = F.pad(input, layer._reversed_padding_repeated_twice, mode=layer.padding_mode)
     # Several of PyTorch's paddings lose the memory format.
-    known = isinstance(input, Tensor) and input.dim() == axes + 2 and not torch.jit.is_tracing()
-    if known and not is_transformed() and layout.is_channels_last(input.shape, input.stride()):
-        padded = padded.contiguous(memory_format=layout.memory_format(axes + 2, channels_last=True))
+    if is_known and layout.is_channels_last(input.shape, input.stride()):
+        padded = _channels_last(padded)
     return function(padded, weight, bias, layer.stride, 0, layer.dilation)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """`vmap` has no memory formats."""
+    return x if is_transformed() else x.to(memory_format=layout.memory_format(x.dim(), channels_last=True))
 
 
 class DepthwiseConv2d(nn.Conv2d):
@@ -69,7 +78,7 @@ class DepthwiseConv2d(nn.Conv2d):
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript compiles only what follows this branch
-            return _convolve(self, depthwise_conv2d, input, weight, bias)
+            return _convolve(self, 2, input, weight, bias)
         if self.padding_mode == "zeros":
             return F.conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
@@ -100,7 +109,7 @@ class DepthwiseConv3d(nn.Conv3d):
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript compiles only what follows this branch
-            return _convolve(self, depthwise_conv3d, input, weight, bias)
+            return _convolve(self, 3, input, weight, bias)
         if self.padding_mode == "zeros":
             return F.conv3d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from ...errors import InputError
-from .. import backends, layout, modes
+from .. import backends, layout, modes, torch_internals
 from ..checks import check_alike
 from . import arguments
 from .dispatch import Convolution
@@ -39,10 +39,10 @@ weight_gradient = _define("depthwise_conv_weight_gradient", "Tensor input, Tenso
 Shapes = tuple[Sizes, Sizes, Sizes | None]  # of input, weight and bias
 
 
-def bias_gradient(grad_output: Tensor) -> Tensor:
+def bias_gradient(grad_output: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     axes = (0, 2, 3) if grad_output.dim() == 4 else (0, 2, 3, 4)
     if grad_output.is_cuda or grad_output.element_size() > 2:
-        return grad_output.sum(axes)
+        return grad_output.sum(axes, dtype=dtype)
     # The CPU's half-precision sums round their partial results.
     return grad_output.sum(axes, dtype=torch.float32).to(grad_output.dtype)
 
@@ -61,7 +61,7 @@ def _cached_convolution(
 def _convolution(shapes: Shapes, like: Tensor, options: tuple) -> Convolution:
     stride, padding, dilation, channels_last, backend = options
     hashable = (tuple(stride), None if padding is None else tuple(padding), tuple(dilation), channels_last)
-    return _cached_convolution(shapes, hashable, like.dtype, like.device, backend, torch._C._get_cudnn_enabled())
+    return _cached_convolution(shapes, hashable, like.dtype, like.device, backend, torch_internals.cudnn_enabled())
 
 
 def forward_shapes(input: Tensor, weight: Tensor, bias: Tensor | None) -> Shapes:

@@ -1,1 +1,1 @@
-"""BatchNorm in training, fused with the residual sum and the activation that follow it."""
+"""BatchNorm, LayerNorm, GroupNorm, GRN and parallel depthwise branches, each fused with what follows it."""

@@ -3,21 +3,23 @@
 import functools
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ... import moves
-from ..layout import memory_format
+from .. import torch_internals
+from ..layout import dense_strides
 from . import nvrtc
 from .arguments import Arguments
 from .errors import KernelError, KernelUnavailableError
 from .plan import Gpu, GpuProperties, Launch, Variant
 
 OLDEST_ARCHITECTURE = 80
-_PREPARED_LAUNCHES = 4096
+_BOUND_LAUNCHES = 4096
 
 
 def gpu_for(device: torch.device) -> Gpu:
@@ -61,37 +63,53 @@ class CudaGpu:
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
         self._context = self._call("cuDevicePrimaryCtxRetain", handle)
-        self._context_address = int(self._context)
+        self._address = int(self._context)
         # Kernels stay loaded for good: a captured graph may still refer to them.
         self._kernels: dict[Variant, _Kernel] = {}
         self._loading = threading.Lock()
-        self._prepared = functools.lru_cache(_PREPARED_LAUNCHES)(self._prepare)
+        self._bound = functools.lru_cache(_BOUND_LAUNCHES)(self.bind)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> torch.Tensor:
-        layout = memory_format(len(shape), channels_last)
-        return torch.empty(shape, dtype=dtype, device=self._device, memory_format=layout)
+        return self.allocator(shape, dtype, channels_last)()
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False
+    ) -> Callable[[], torch.Tensor]:
+        strides = dense_strides(shape, channels_last)
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=self._device)
 
     def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
-        status, context = self._driver.cuCtxGetCurrent()
-        if int(status):
-            raise self._failure("cuCtxGetCurrent", status)
-        if int(context) == self._context_address:
-            self._launch_in_context(launch, tensors)
-            return
-        # Another device is current, or this thread has not used CUDA yet.
+        self._bound(launch)(*tensors)
+
+    def bind(self, launch: Launch) -> Callable[..., None]:
+        driver, own_context, current_stream, index = self._driver, self._address, self._current_stream, self._index
+        prepared: Any = None
+
+        def run(*tensors: torch.Tensor | None) -> None:
+            nonlocal prepared
+            status, context = driver.cuCtxGetCurrent()
+            if status:
+                raise self._failure("cuCtxGetCurrent", status)
+            if int(context) != own_context:  # another device is current, or this thread has not used CUDA yet
+                with self._in_context():
+                    return run(*tensors)
+            if prepared is None:
+                prepared = self._prepare(launch, len(tensors))
+            configuration, arguments = prepared
+            staged = arguments.stage([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+            (status,) = driver.cuLaunchKernel(*configuration, current_stream(index), staged, 0)
+            if status:
+                raise self._failure(f"launching {_describe(launch)}", status)
+
+        return run
+
+    @contextmanager
+    def _in_context(self) -> Iterator[None]:
         self._call("cuCtxPushCurrent", self._context)
         try:
-            self._launch_in_context(launch, tensors)
+            yield
         finally:
             self._call("cuCtxPopCurrent")
-
-    def _launch_in_context(self, launch: Launch, tensors: tuple[torch.Tensor | None, ...]) -> None:
-        configuration, arguments = self._prepared(launch, len(tensors))
-        stream = self._current_stream(self._index)
-        staged = arguments.stage([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-        (status,) = self._driver.cuLaunchKernel(*configuration, stream, staged, 0)
-        if int(status):
-            raise self._failure(f"launching {_describe(launch)}", status)
 
     def _prepare(self, launch: Launch, tensor_count: int) -> tuple[tuple[Any, ...], Arguments]:
         try:
@@ -147,7 +165,7 @@ def _gpu_at(index: int) -> CudaGpu:
     from cuda.bindings import driver
 
     torch.cuda.init()
-    return CudaGpu(index, driver, torch._C._cuda_getCurrentRawStream)
+    return CudaGpu(index, driver, torch_internals.current_raw_stream)
 
 
 @functools.cache

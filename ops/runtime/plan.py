@@ -1,5 +1,7 @@
 """What a launch plan is made from and what it says. Nothing here needs a GPU."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -47,6 +49,16 @@ class Gpu(Protocol):
 
     def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
         """Queues the kernel on the current stream. `None` is a null pointer."""
+
+    def bind(self, launch: Launch) -> Callable[..., None]:
+        """`launch` as a function of its tensors, for many calls. It compiles at the first."""
+        return partial(self.launch, launch)
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False
+    ) -> Callable[[], torch.Tensor]:
+        """`empty` with these arguments, for many calls."""
+        return partial(self.empty, shape, dtype, channels_last)
 
 
 def ceil_div(dividend: int, by: int) -> int:

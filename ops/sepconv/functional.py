@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import backends
-from ..modes import autocast_if_enabled, is_exporting, is_transformed
+from ..modes import autocast_if_enabled, is_transformed
+from ..torch_internals import is_exporting
 from . import arguments, definition, operator
 
 

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import torch
-from widekernel.ops.runtime.plan import GpuProperties, Launch
+from widekernel.ops.runtime.plan import Gpu, GpuProperties, Launch
 
 from .build import EmulatorError, kernel_library, runtime_library
 
@@ -49,7 +49,7 @@ class _Report(ctypes.Structure):
     )
 
 
-class EmulatedGpu:
+class EmulatedGpu(Gpu):
     """Runs launches at once, on the calling thread.
 
     Faults raise `EmulatorError`. Memory that nothing wrote, or whose copy has not been awaited, reads as NaN, so

@@ -8,9 +8,10 @@ from emulator import EmulatedGpu, EmulatorError, build
 from widekernel.ops.runtime import nvrtc
 from widekernel.ops.runtime.errors import KernelError
 from widekernel.ops.runtime.gpu import gpu_for
+from widekernel.ops.runtime.plan import Gpu
 
 
-class PoisonedGpu:
+class PoisonedGpu(Gpu):
     """A real GPU that takes plans made for another one.
 
     New tensors start as NaN, because PyTorch would hand out memory that still holds the last run's right answer.

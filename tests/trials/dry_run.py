@@ -2,11 +2,12 @@
 
 import torch
 from widekernel.ops.depthwise import cuda
+from widekernel.ops.runtime.plan import Gpu
 
 PASSES = ("forward", "input_gradient", "weight_gradient")
 
 
-class RecordingGpu:
+class RecordingGpu(Gpu):
     def __init__(self, properties):
         self.properties = properties
         self.launches = []
@@ -25,7 +26,7 @@ def run_pass(name, geometry, tensors, gpu):
         "input_gradient": (grad_output, weight),
         "weight_gradient": (input, grad_output),
     }
-    return getattr(cuda, name)(*operands[name], geometry, gpu=gpu)
+    return getattr(cuda.Passes(geometry, input.dtype, weight.dtype, gpu), name)(*operands[name])
 
 
 def launches(name, geometry, dtype, properties):

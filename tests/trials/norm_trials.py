@@ -5,64 +5,163 @@ from typing import NamedTuple
 import torch
 from emulator import GPUS
 from torch import bfloat16, float16, float32
-from widekernel.ops.norm import cuda, plans
-from widekernel.ops.norm.definition import Operands
+from widekernel.ops import layout
+from widekernel.ops.norm import batch, branches, per_pixel, per_sample
 from widekernel.ops.runtime.plan import GpuProperties
 
-EPS, MOMENTUM = 1e-3, 0.3
-ONE = GpuProperties(90, 1, GPUS[90].shared_bytes)  # here a thread takes many rows, as it would of a large batch
+from .dry_run import RecordingGpu
+
+EPS = 1e-3
+ONE = GpuProperties(90, 1, GPUS[90].shared_bytes)  # here a thread takes many tiles, as it would of a large batch
+OPERATORS = {
+    "batch": batch.OPERATOR,
+    "branches": branches.OPERATOR,
+    "layer": per_pixel.OPERATOR,
+    "group": per_sample.GROUP_NORM,
+    "response": per_sample.GLOBAL_RESPONSE_NORM,
+}
 
 
 class Trial(NamedTuple):
     name: str
-    shape: tuple[int, int, int, int]
+    kind: str
+    shape: tuple[int, ...]
     dtype: torch.dtype
     activation: str = "none"
-    residual: bool = False
-    drops: bool = False
+    layouts: str = "LL"  # of input and output: channels-last or contiguous
+    extras: str = ""  # any of: residual keep scale plain (no weight or bias) untracked eval
+    output_dtype: torch.dtype | None = None
+    parameter_dtype: torch.dtype = float32
+    momentum: float | None = 0.3
+    groups: int = 1
+    kernels: tuple = ()  # each branch's height, width and dilation
     properties: GpuProperties = GPUS[90]
 
     def __str__(self):
-        return f"{self.name}-{str(self.dtype).removeprefix('torch.')}".replace(" ", "_")
+        return f"{self.kind}-{self.name}-{str(self.dtype).removeprefix('torch.')}".replace(" ", "_")
 
     @property
-    def problem(self):
-        batch, channels, height, width = self.shape
-        return plans.Problem(self.dtype, batch, height * width, channels, self.activation, self.residual, EPS, MOMENTUM)
+    def operator(self):
+        return OPERATORS[self.kind]
 
-    def tensors(self):
+    def options(self, dtype=None):
+        dtype = dtype or self.output_dtype or self.dtype
+        if self.kind == "layer":
+            return per_pixel.Options(EPS, dtype)
+        if self.kind in ("group", "response"):
+            return per_sample.Options(self.groups, EPS, self.activation, dtype)
+        settings = ("eval" not in self.extras, self.momentum, EPS, self.activation, dtype, self._is_last(1))
+        if self.kind == "batch":
+            return batch.Options(*settings)
+        return branches.Options(*settings, tuple(step for *_, step in self.kernels for _ in self.shape[2:]))
+
+    def tensors(self, device="cpu"):
         """The operands and the output's gradient."""
-        generator = torch.Generator().manual_seed(0)
-        input, residual, grad_output = (
-            torch.randn(self.shape, generator=generator).to(memory_format=torch.channels_last) for _ in range(3)
-        )
-        weight, bias, mean, spread = torch.randn(4, self.shape[1], generator=generator)
-        input = input * spread.exp()[:, None, None] + 3 * mean[:, None, None]
-        keep = (torch.arange(self.shape[0]) % 3 != 1).mul(1.25).view(-1, 1, 1, 1)
-        optional = (residual.to(self.dtype) if self.residual else None, keep.to(self.dtype) if self.drops else None)
-        return Operands(input.to(self.dtype), *optional, weight, bias), grad_output.to(self.dtype)
+        generator, output_dtype = torch.Generator().manual_seed(0), self.output_dtype or self.dtype
+        channels, count = self.shape[-1 if self.kind == "layer" else 1], len(self.kernels) or 1
 
-    def running(self):
-        channels = self.shape[1]
-        return torch.linspace(-1, 1, channels), torch.linspace(0.5, 2, channels), torch.tensor(7)
+        def random(*shape):
+            return torch.empty(shape, device="meta") if device == "meta" else torch.randn(shape, generator=generator)
 
-    def run(self, operands, grad_output, gpu):
-        """The output, the running statistics and each operand's gradient. Takes and gives CPU tensors."""
-        device = gpu.empty((0,), self.dtype).device
-        operands = Operands(*(None if tensor is None else tensor.to(device) for tensor in operands))
-        running = [tensor.to(device) for tensor in self.running()]
-        output, moments = cuda.forward(operands, running, self.problem, gpu)
-        gradients = cuda.backward(operands, moments, grad_output.to(device), self.problem, gpu)
-        return [None if tensor is None else tensor.cpu() for tensor in (output, *running, *gradients)]
+        def in_layout(tensor, side, dtype):
+            return tensor.to(dtype).contiguous(memory_format=layout.memory_format(tensor.dim(), self._is_last(side)))
+
+        def vectors(present, change=lambda x: x):
+            return [change(random(channels)).to(self.parameter_dtype) if present else None for _ in range(count)]
+
+        per_channel = (channels,) if self.kind == "layer" else (channels, *[1] * (len(self.shape) - 2))
+        input = in_layout(random(*self.shape) * random(*per_channel).exp() + random(*per_channel), 0, self.dtype)
+        residual, grad_output = (in_layout(random(*self.shape), 1, output_dtype) for _ in range(2))
+        affine = [*vectors("plain" not in self.extras), *vectors("plain" not in self.extras)]
+        tracked = "untracked" not in self.extras
+        running = [*vectors(tracked), *vectors(tracked, torch.exp)]
+        running += [torch.tensor(7, device=input.device) if tracked else None for _ in range(count)]
+        if self.kind == "branches":
+            frames = (3,) * (len(self.shape) - 4)
+            kernels = [random(channels, 1, *frames, *size).to(output_dtype).float() for *size, _ in self.kernels]
+            return [input.to(output_dtype).to(self.dtype), *kernels, *affine, *running], grad_output
+        if self.kind != "batch":
+            return [input, *affine], grad_output
+        keep = (torch.arange(self.shape[0], device=input.device) % 3 != 1).mul(1.25).to(output_dtype)
+        optional = {"residual": residual, "keep": keep, "scale": vectors(True)[0]}
+        return [
+            input,
+            *(each if name in self.extras else None for name, each in optional.items()),
+            *affine,
+            *running,
+        ], grad_output
+
+    def needed(self, operands):
+        """The operands that have a gradient from the kernels."""
+        statistics = {"batch": 3, "branches": 3 * len(self.kernels)}.get(self.kind, 0)
+        left_out = {2, self.operator.summand(operands, self.options())} if self.kind == "batch" else ()
+        return [
+            each is not None and place < len(operands) - statistics and place not in left_out
+            for place, each in enumerate(operands)
+        ]
+
+    def run(self, operands, grad_output, gpu, needed=None):
+        """The output, the operands afterwards, and their gradients."""
+        device, options = gpu.empty((0,), self.dtype).device, self.options()
+        operands = [None if each is None else each.to(device, copy=True) for each in operands]
+        passes = self.operator.bind(operands, options, gpu)
+        output, *extras = passes.forward(operands)
+        kept = self.operator.for_backward(operands, options)
+        return output, operands, passes.backward(grad_output.to(device), kept, extras, needed or self.needed(operands))
+
+    def exact(self, operands, grad_output):
+        """The same by the definition in float64."""
+        needed = self.needed(operands)
+        wide = [each if each is None else (each.double() if each.dim() else each).clone() for each in operands]
+        sources = [each.requires_grad_() for each, need in zip(wide, needed, strict=True) if need]
+        output = self.operator.definition(wide, self.options(torch.float64))
+        found = iter(torch.autograd.grad(output, sources, grad_output.double()))
+        return output.detach(), wide, [next(found) if need else None for need in needed]
+
+    def launches(self):
+        gpu = RecordingGpu(self.properties)
+        self.run(*self.tensors("meta"), gpu)
+        return gpu.launches
 
     def variants(self):
-        return {launch.variant for launch in plans.choose(self.problem, self.properties)[1:]}
+        return {launch.variant for launch in self.launches()}
+
+    def _is_last(self, side):
+        return self.layouts[side] == "L" and self.kind != "layer" and len(self.shape) > 3
 
 
 NORM = [
-    Trial("more splits than slots", (3, 4, 41, 37), float32),
-    Trial("few rows", (2, 8, 1, 3), float32),
-    Trial("a strip and a tail", (3, 68, 13, 17), float32, "gelu", properties=ONE),
-    Trial("long splits", (5, 12, 15, 19), bfloat16, "relu", residual=True, drops=True, properties=ONE),
-    Trial("stochastic depth", (4, 128, 7, 7), float16, residual=True, drops=True),
+    Trial("more splits than parts", "batch", (3, 4, 61, 57), float32),
+    Trial("few rows", "batch", (2, 8, 1, 3), float32, extras="plain untracked"),
+    Trial("strips and a tail", "batch", (3, 68, 13, 17), float32, "gelu", properties=ONE),
+    Trial("long splits", "batch", (5, 24, 15, 19), bfloat16, "relu", extras="residual keep", properties=ONE),
+    Trial("odd channels", "batch", (4, 23, 7, 7), float16, "hardswish", extras="residual keep scale", momentum=None),
+    Trial("clips", "batch", (3, 5, 4, 20, 22), bfloat16, "silu", "CC", properties=ONE),
+    Trial("odd planes", "batch", (3, 3, 7, 7), float16, "relu6", "CC", "residual", parameter_dtype=float16),
+    Trial("to planar", "batch", (3, 20, 6, 14), bfloat16, "relu", "LC"),
+    Trial("frozen", "batch", (3, 12, 9, 5), bfloat16, "relu", extras="eval residual"),
+    Trial(
+        "layer scale",
+        "batch",
+        (4, 12, 5, 7),
+        bfloat16,
+        extras="eval untracked plain residual keep scale",
+        output_dtype=float32,
+    ),
+    Trial("two", "branches", (2, 12, 6, 10), float32, "gelu", kernels=((5, 5, 1), (3, 3, 2))),
+    Trial(
+        "from float32",
+        "branches",
+        (2, 6, 6, 6),
+        float32,
+        output_dtype=bfloat16,
+        kernels=((5, 1, 1), (1, 3, 1), (3, 3, 1)),
+    ),
+    Trial("six", "branches", (2, 4, 5, 7), float32, layouts="CC", extras="eval", kernels=((3, 3, 1),) * 6),
+    Trial("narrow", "layer", (3, 50, 24), bfloat16, properties=ONE),
+    Trial("to 16 bits", "layer", (70, 100), float32, output_dtype=float16, extras="plain"),
+    Trial("several warps", "layer", (11, 1031), float16, output_dtype=float32, properties=ONE),
+    Trial("groups", "group", (3, 12, 40, 30), float32, "silu", groups=3),
+    Trial("instances", "group", (2, 3, 4, 6, 10), bfloat16, layouts="CC", groups=3, output_dtype=float32),
+    Trial("wide", "response", (3, 68, 6, 7), float32, properties=ONE),
 ]

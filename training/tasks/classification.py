@@ -132,7 +132,7 @@ class Classification(Task):
         assert self.config is not None
         config, precision = self.config, str(self.trainer.precision)
         self._channels_last = uses_channels_last(config, self.model, self.device, precision)
-        graph = uses_graph(config, self.device, precision, by_default=suits_graph(config, self.model))
+        graph = uses_graph(config, self.device, by_default=suits_graph(config, self.model))
         objective = Objective(self.model, config.optimizer.label_smoothing)
         self.fast_loss = FastLoss(objective, config.data.batch_size, graph, config.trainer.compile)
 

@@ -125,7 +125,7 @@ class Interpolation(Task):
         assert self.config is not None
         if self.fast_loss is None:  # not before the first epoch has made its textures
             objective = Objective(self.model, self._textures, self.config.data.extra_generated)
-            graph = uses_graph(self.config, self.device, str(self.trainer.precision), by_default=True)
+            graph = uses_graph(self.config, self.device, by_default=True)
             self.fast_loss = FastLoss(objective, self.config.data.batch_size, graph, compile=False)
         return self.fast_loss(batch)
 

@@ -129,7 +129,7 @@ __device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands,
 }
 
 // A tap's total lies in one task of each slice, or in two where their kernel rows overlap.
-__device__ __forceinline__ void store_totals(Element* dw, float* splits, const float* totals, const Shape& shape,
+__device__ __forceinline__ void store_totals(Weight* dw, float* splits, const float* totals, const Shape& shape,
                                              const Origin& origin, int split) {
   const Patching& p = shape.patching;
   const int width = p.kernel.width, taps = p.kernel.frames * p.kernel.height * width, first = origin.channel * taps;
@@ -147,12 +147,12 @@ __device__ __forceinline__ void store_totals(Element* dw, float* splits, const f
       sum += row % SHIFTS == SHIFTS - 1 ? total[0] + total[width] : total[0];
     }
     if (splits) splits[i64(split) * p.channels * taps + first + tap] = sum;
-    else dw[first + tap] = narrow<Element>(sum);
+    else dw[first + tap] = narrow<Weight>(sum);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
-    banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
+    banded_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Weight* __restrict__ dw,
                            float* __restrict__ splits, const Shape shape) {
   const Patching& p = shape.patching;
   const int warp = warp_index(), warps = blockDim.x / 32;

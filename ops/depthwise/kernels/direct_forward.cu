@@ -9,7 +9,7 @@
 #include "runs.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-    direct_forward(const Element* __restrict__ x, const Element* __restrict__ w, const Element* __restrict__ bias,
+    direct_forward(const Element* __restrict__ x, const Weight* __restrict__ w, const Weight* __restrict__ bias,
                    Element* __restrict__ y, const Shape shape) {
   const Split split(shape, blockIdx.x);
   const Weights weights(w, shape, split, 1);
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(256)
     EarlierRows earlier;
     Real sums[RUN * LANES];
 #pragma unroll
-    for (int i = 0; i < RUN * LANES; i++) sums[i] = bias ? widen(bias[split.channel + i % LANES]) : 0;
+    for (int i = 0; i < RUN * LANES; i++) sums[i] = bias ? widen(as_element(bias[split.channel + i % LANES])) : 0;
 #pragma unroll 1
     for (int q = frames.first; q < frames.end; q++) {
 #pragma unroll 1

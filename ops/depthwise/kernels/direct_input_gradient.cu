@@ -44,7 +44,7 @@ struct PeriodicShape {
 
 // The unused bias gives it the signature of the forward kernels, which take its place at stride 1.
 extern "C" __global__ void __launch_bounds__(256)
-    direct_input_gradient(const Element* __restrict__ dy, const Element* __restrict__ w, const Element*,
+    direct_input_gradient(const Element* __restrict__ dy, const Weight* __restrict__ w, const Weight*,
                           Element* __restrict__ dx, const PeriodicShape periodic) {
   const Shape& shape = periodic.shape;
   const int multiplier = shape.multiplier.value, width = WHOLE_ROW ? TAPS : shape.kernel.width;

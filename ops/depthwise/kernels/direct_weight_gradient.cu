@@ -17,7 +17,7 @@ struct GroupedShape {
 };
 
 extern "C" __global__ void __launch_bounds__(256)
-    direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Element* __restrict__ dw,
+    direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Weight* __restrict__ dw,
                            Real* __restrict__ splits, const GroupedShape grouped) {
   const Shape& shape = grouped.shape;
   int channel_group = blockIdx.x;
@@ -79,6 +79,6 @@ extern "C" __global__ void __launch_bounds__(256)
     for (int warp = 0; warp < blockDim.x / 32; warp++) sum += warp_sums[warp * SUMS * across + cell];
     const i64 at = i64(channel) * shape.taps.value + (q * shape.kernel.height + r) * shape.kernel.width + s;
     if (splits) splits[i64(blockIdx.y) * shape.channels * shape.taps.value + at] = sum;
-    else dw[at] = narrow<Element>(sum);
+    else dw[at] = narrow<Weight>(sum);
   }
 }

@@ -106,11 +106,11 @@ struct Window {
 struct Weights {
   using Tap = Vector<Real, (LANES * sizeof(Real) > 16 ? 16 / sizeof(Real) : LANES)>;
   static constexpr int PIECES = LANES * sizeof(Real) / sizeof(Tap), PIECE_LANES = LANES / PIECES;
-  const Element* own;
+  const Weight* own;
   const Tap* staged;
   int across, direction;
 
-  __device__ __forceinline__ Weights(const Element* w, const Shape& shape, const Split& split, int per_channel) {
+  __device__ __forceinline__ Weights(const Weight* w, const Shape& shape, const Split& split, int per_channel) {
     direction = shape.mirrored ? -1 : 1;
     if (shape.mirrored) w += shape.taps.value - 1;
     own = w + i64(split.channel) * per_channel * shape.taps.value;
@@ -125,7 +125,8 @@ struct Weights {
         const int cell =
             ((tap * PIECES + lane / PIECE_LANES) * across + channel / LANES) * PIECE_LANES + lane % PIECE_LANES;
         if (first + channel < shape.channels) {
-          reinterpret_cast<Real*>(shared_memory())[cell] = widen(w[i64(first + channel) * taps + direction * tap]);
+          reinterpret_cast<Real*>(shared_memory())[cell] =
+              widen(as_element(w[i64(first + channel) * taps + direction * tap]));
         }
       }
       __syncthreads();
@@ -141,7 +142,7 @@ struct Weights {
         for (int i = 0; i < PIECE_LANES; i++) to[piece * PIECE_LANES + i] = values.at[i];
       }
     } else {
-      to[0] = widen(own[direction * tap]);
+      to[0] = widen(as_element(own[direction * tap]));
     }
   }
 };

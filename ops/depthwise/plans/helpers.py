@@ -1,6 +1,5 @@
 """Launches of the small kernels that run before or after a convolution's own."""
 
-from functools import lru_cache
 from math import gcd, prod
 
 import torch
@@ -10,13 +9,11 @@ from ...runtime.plan import Launch, ceil_div, divisors
 from .variants import variant
 
 
-@lru_cache(maxsize=4096)
 def sum_splits(totals: int, splits: int, dtype: torch.dtype) -> Launch:
     threads = 32 * min(32, ceil_div(splits, 4))
     return Launch(variant("sum_splits", dtype), (ceil_div(totals, 32), 1, 1), threads, 8 * threads, (totals, splits))
 
 
-@lru_cache(maxsize=4096)
 def transpose(matrices: int, rows: int, columns: int, dtype: torch.dtype) -> Launch:
     tiles, widest = (ceil_div(rows, 64), ceil_div(columns, 64)), 16 // dtype.itemsize
     sizes = (rows, columns, *divisors(*tiles), gcd(columns, widest), gcd(rows, widest))

@@ -1,52 +1,93 @@
 // The second kernel of the backward pass. With g as in norm_gradient_sums.cu, and x = (input - mean) / deviation:
 //
-//   grad_bias = sum of g    grad_weight = sum of g * x
-//   grad_input = weight / deviation * (g - (grad_bias + x * grad_weight) / rows)
+//   grad_bias = layer_scale * sum of g    grad_weight = layer_scale * sum of g * x
+//   grad_input = scale * (g - mean of g - x * mean of g * x)
 //
-// Without an activation the residual's gradient is `grad_output` itself, so RESIDUAL is off. See strip.cuh.
+// With a TABLE, `records` holds each sample's offsets and slopes. Without an activation the residual's gradient is
+// `grad_output` itself, so RESIDUAL is off. A gradient without a place is left out. See tiles.cuh.
 
-#include "activation.cuh"
+#include "epilogue.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    norm_backward(const Element* __restrict__ input, const Element* __restrict__ residual,
-                  const Element* __restrict__ keep, const float* __restrict__ weight, const float* __restrict__ bias,
-                  const float* __restrict__ saved_moments, const Element* __restrict__ grad_output,
-                  const float* __restrict__ splits, Element* __restrict__ grad_input,
-                  Element* __restrict__ grad_residual, float* __restrict__ grad_weight, float* __restrict__ grad_bias,
-                  const Shape shape) {
+struct Gradients {
+  Parameter *layer_scale, *weight[BRANCHES], *bias[BRANCHES];
+};
+
+__device__ __forceinline__ void put(Parameter* values, int channel, float value) {
+  if (values) values[channel] = narrow<Parameter>(value);
+}
+
+__device__ __forceinline__ void set_slopes(const Place& place, const Parameters& parameters,
+                                           const Gradients& gradients, const float* saved, const float* records) {
+  const Shape& shape = place.shape;
+  const int channel = place.channel;
+  float sums[1 + BRANCHES] = {};
+#pragma unroll(BRANCHES > 2 ? 1 : 4)
+  for (int record = place.part; place.has_part() && record < shape.records; record += shape.parts) {
+#pragma unroll
+    for (int i = 0; i <= BRANCHES; i++) sums[i] += records[(i64(record) * (1 + BRANCHES) + i) * shape.channels + channel];
+  }
+  sum_over_parts(place, sums);
+  if (!place.has_channel()) return;
+
+  const float count = saved[statistic_at(shape, 0, 2 * BRANCHES)];
+#pragma unroll
+  for (int b = 0; b < BRANCHES; b++) {
+    const float inverse_deviation = saved[statistic_at(shape, 0, 2 * b + 1) + channel];
+    const float per_value = coefficient(place, of_branch(b, SCALE)) / count;
+    sums[1 + b] *= inverse_deviation;
+    coefficient(place, of_branch(b, OFFSET)) = per_value * sums[0];
+    coefficient(place, of_branch(b, SLOPE)) = per_value * sums[1 + b] * inverse_deviation;
+  }
+  if (!place.opens_segment) return;
+  const float gain = value_or(parameters.layer_scale, channel, 1);
+  float of_gain = 0;
+#pragma unroll
+  for (int b = 0; b < BRANCHES; b++) {
+    put(gradients.weight[b], channel, gain * sums[1 + b]);
+    put(gradients.bias[b], channel, gain * sums[0]);
+    of_gain += value_or(parameters.weight[b], channel, 1) * sums[1 + b];
+    if (parameters.bias[b]) of_gain += widen(parameters.bias[b][channel]) * sums[0];
+  }
+  put(gradients.layer_scale, channel, of_gain);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    norm_backward(EACH(const Input* __restrict__ input), const Output* __restrict__ residual,
+                  const Output* __restrict__ keep, const Parameter* layer_scale, EACH(const Parameter* weight),
+                  EACH(const Parameter* bias), const float* __restrict__ saved, const Output* __restrict__ grad_output,
+                  const float* __restrict__ records, EACH(Input* __restrict__ grad_input),
+                  Output* __restrict__ grad_residual, Parameter* grad_layer_scale, EACH(Parameter* grad_weight),
+                  EACH(Parameter* grad_bias), const Shape shape) {
   const Place place(shape);
-  Pair sums = {};
-  for (int split = place.slot; split < gridDim.y; split += SLOTS) {
-    const Pair part = place.pair(splits, split);
-#pragma unroll
-    for (int c = 0; c < COLUMNS; c++) sums.first.at[c] += part.first.at[c], sums.second.at[c] += part.second.at[c];
-  }
-  sums = sum_over_slots(sums);
-
-  const Pair moments = place.pair(saved_moments);
-  Floats offset, slope;
-#pragma unroll
-  for (int c = 0; c < COLUMNS; c++) {
-    sums.second.at[c] *= moments.second.at[c];
-    offset.at[c] = sums.first.at[c] / shape.rows;
-    slope.at[c] = sums.second.at[c] / shape.rows * moments.second.at[c];
-  }
-  if (place.speaks_for_grid()) {
-    store(grad_bias + place.column, sums.first);
-    store(grad_weight + place.column, sums.second);
-  }
-
-  const Affine affine(place, moments, weight, bias);
-  auto read = [&](int row) { return read_row<true>(place, row, input, residual, keep, grad_output); };
-  place.for_rows<GRADIENT_AHEAD, true>(read, [&](int row, const Operands& operands) {
-    Floats of_sum, of_input;
-#pragma unroll
-    for (int c = 0; c < COLUMNS; c++) {
-      of_sum.at[c] = affine.grad_sum(operands, c);
-      const float g = operands.keep * of_sum.at[c];
-      of_input.at[c] = affine.scale.at[c] * (g - offset.at[c] - slope.at[c] * affine.deviation(operands, c));
+  const Maps maps = {{EACH(input)}, residual, keep, grad_output};
+  Input* const grad_inputs[] = {EACH(grad_input)};
+  Affine affine;
+  const auto prepare = [&] {
+    const Parameters parameters = {layer_scale, {EACH(weight)}, {EACH(bias)}};
+    if (place.has_channel()) apply_saved(place, parameters, saved);
+    if (shape.source != TABLE) {
+      set_slopes(place, parameters, {grad_layer_scale, {EACH(grad_weight)}, {EACH(grad_bias)}}, saved, records);
+    } else if (place.has_channel()) {
+      const float* const own = records + 2LL * shape.channels * place.segment + place.channel;
+      coefficient(place, OFFSET) = own[0];
+      coefficient(place, SLOPE) = own[shape.channels];
     }
-    store(grad_input + place.at(row), rounded(of_input));
-    if constexpr (RESIDUAL) store(grad_residual + place.at(row), rounded(of_sum));
+    affine.start(place);
+  };
+  const auto read = [&](int index) { return maps.read<true>(place, index); };
+  place.for_tiles<true>(read, prepare, [&](int index, const Operands& tile) {
+    Values g;
+    affine.gradients(g, tile, place, index, grad_residual);
+#pragma unroll
+    for (int b = 0; b < BRANCHES; b++) {
+      if (!grad_inputs[b]) continue;
+      const Columns mean = affine[of_branch(b, MEAN)], scale = affine[of_branch(b, SCALE)];
+      const Columns offset = affine[of_branch(b, OFFSET)], slope = affine[of_branch(b, SLOPE)];
+      Values values;
+      FOR_VALUES(c, p) {
+        values[c][p] = scale.at[c] * g[c][p] - offset.at[c] - slope.at[c] * (tile.input[b](c, p) - mean.at[c]);
+      }
+      InputTile::write(place, grad_inputs[b], index, values);
+    }
   });
 }

@@ -1,25 +1,44 @@
-// The first kernel of the backward pass. With g the gradient of the normalised input, it writes each split's sums of g
-// and of g * (input - mean). See strip.cuh.
+// The first kernel of the backward pass. With g the gradient of the normalised sum, it records each split's sum of g,
+// and for each branch that of g * (input - mean). See tiles.cuh.
+//
+// Setting: WRITES. With fixed statistics the inputs' gradients need no sums, so this kernel writes them too.
 
-#include "activation.cuh"
+#include "epilogue.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    norm_gradient_sums(const Element* __restrict__ input, const Element* __restrict__ residual,
-                       const Element* __restrict__ keep, const float* __restrict__ weight,
-                       const float* __restrict__ bias, const float* __restrict__ moments,
-                       const Element* __restrict__ grad_output, float* __restrict__ splits, const Shape shape) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    norm_gradient_sums(EACH(const Input* __restrict__ input), const Output* __restrict__ residual,
+                       const Output* __restrict__ keep, const Parameter* layer_scale, EACH(const Parameter* weight),
+                       EACH(const Parameter* bias), const float* __restrict__ saved,
+                       const Output* __restrict__ grad_output, float* __restrict__ records,
+                       EACH(Input* __restrict__ grad_input), Output* __restrict__ grad_residual, const Shape shape) {
   const Place place(shape);
-  const Affine affine(place, place.pair(moments), weight, bias);
-  Pair sums = {};
-  auto read = [&](int row) { return read_row<true>(place, row, input, residual, keep, grad_output); };
-  place.for_rows<GRADIENT_AHEAD, false>(read, [&](int, const Operands& operands) {
+  const Maps maps = {{EACH(input)}, residual, keep, grad_output};
+  Input* const grad_inputs[] = {EACH(grad_input)};
+  Affine affine;
+  const auto prepare = [&] {
+    if (place.has_channel()) apply_saved(place, {layer_scale, {EACH(weight)}, {EACH(bias)}}, saved);
+    affine.start(place);
+  };
+  float own[1 + BRANCHES][COLUMNS] = {}, sums[1 + BRANCHES];
+  const auto read = [&](int index) { return maps.read<true>(place, index); };
+  place.for_tiles<false>(read, prepare, [&](int index, const Operands& tile) {
+    Values g;
+    affine.gradients(g, tile, place, index, WRITES ? grad_residual : nullptr);
+    FOR_VALUES(c, p) own[0][c] += g[c][p];
 #pragma unroll
-    for (int c = 0; c < COLUMNS; c++) {
-      const float g = operands.keep * affine.grad_sum(operands, c);
-      sums.first.at[c] += g;
-      sums.second.at[c] += g * affine.deviation(operands, c);
+    for (int b = 0; b < BRANCHES; b++) {
+      const Columns mean = affine[of_branch(b, MEAN)];
+      FOR_VALUES(c, p) own[1 + b][c] += g[c][p] * (tile.input[b](c, p) - mean.at[c]);
+      if (!WRITES || !grad_inputs[b]) continue;
+      const Columns scale = affine[of_branch(b, SCALE)];
+      Values values;
+      FOR_VALUES(c, p) values[c][p] = scale.at[c] * g[c][p];
+      InputTile::write(place, grad_inputs[b], index, values);
     }
   });
-  sums = sum_over_slots(sums);
-  if (place.speaks_for_block()) place.set_pair(splits, blockIdx.y, sums);
+  sum_over_slots(place, own, sums);
+  if (!place.has_channel()) return;
+#pragma unroll
+  for (int i = 0; i <= BRANCHES; i++)
+    records[(i64(place.record) * (1 + BRANCHES) + i) * shape.channels + place.channel] = sums[i];
 }

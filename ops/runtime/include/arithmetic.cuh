@@ -62,6 +62,18 @@ struct alignas(sizeof(T) * COUNT) Bits {
   }
 };
 
+// `value(0)` to `value(COUNT - 1)`, rounded and packed.
+template <class T, int COUNT, class Value>
+__device__ __forceinline__ Bits<T, COUNT> rounded(Value value) {
+  Bits<T, COUNT> bits;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    if constexpr (sizeof(T) > 2 || COUNT == 1) bits.set(i, narrow<T>(value(i)));
+    else if (i % 2) bits.words[i / 2] = pack<T>(value(i - 1), value(i));
+  }
+  return bits;
+}
+
 // Element `which` of each of `rows`: one line of their transpose.
 template <class T, int WIDTH, int COUNT>
 __device__ __forceinline__ Bits<T, COUNT> gather(const Bits<T, WIDTH> (&rows)[COUNT], int which) {

@@ -28,6 +28,17 @@ __device__ __forceinline__ float widen(f16 value) {
 
 __device__ __forceinline__ float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 
+// One instruction each, good to about one part in 2^22. Results below 2^-126 become zero.
+__device__ __forceinline__ float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(exponent));
+  return exponent;
+}
+
+__device__ __forceinline__ float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0,%0;" : "+f"(value));
+  return value;
+}
+
 // sums (16x8) += a (16x16) * b (16x8)
 template <class T>
 __device__ __forceinline__ void mma_k16(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {

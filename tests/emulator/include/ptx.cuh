@@ -72,6 +72,9 @@ inline void prefetch(const void* source, u32 bytes) {
   volatile u32 ends = load<Piece>(source).at[0] ^ load<Piece>(static_cast<const char*>(source) + bytes - 16).at[3];
 }
 
+inline float power_of_two(float exponent) { return __builtin_exp2f(exponent); }
+inline float reciprocal(float value) { return 1 / value; }
+
 inline float shuffle_xor(float value, int mask) { return emulator::from_lane(value, threadIdx.x ^ mask); }
 inline f64 shuffle_xor(f64 value, int mask) { return emulator::from_lane(value, threadIdx.x ^ mask); }
 

@@ -1,31 +1,33 @@
-"""RepLKNet's fused layers against its plain ones. Without a GPU, the kernels run in the emulator."""
+"""The families' fused layers against their plain ones. Without a GPU, the kernels run in the emulator."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import relative_error
-from emulator import GPUS, EmulatedGpu
 from timm.layers import freeze_batch_norm_2d
 from timm.utils import reparameterize_model
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from widekernel import models, ops
-from widekernel.models.layers import fusion, matrix_product
-from widekernel.ops.norm import cuda, eager
+from widekernel.models.layers import matrix_product
+from widekernel.ops.norm import fusion
 
-NORMS = 13  # in the network below
-
-
-@pytest.fixture
-def fused_calls(device, monkeypatch):
-    calls, forward = [], cuda.forward
-    monkeypatch.setattr(cuda, "forward", lambda *arguments: calls.append(arguments[2]) or forward(*arguments))
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    if device == "cpu":
-        monkeypatch.setattr(eager, "gpu_of", lambda input: EmulatedGpu(GPUS[90]))
-    return calls
+NORMS = 12  # fused calls of the network below, whose two branches are one
+ONE_BLOCK = {"widths": (8,), "depths": (1,), "drop_path_rate": 0.0}
+FAMILIES = {
+    "replknet_nano": (ONE_BLOCK | {"kernel_sizes": (7,)}, {"batch_norm": 11, "depthwise_branches": 1}),
+    "slak_nano": (ONE_BLOCK | {"kernel_sizes": (7,)}, {"batch_norm": 1, "depthwise_branches": 1, "layer_norm": 3}),
+    "unireplknet_mini": (
+        ONE_BLOCK | {"kernel_sizes": (7,)},
+        {"batch_norm": 2, "depthwise_branches": 1, "layer_norm": 3, "global_response_norm": 1},
+    ),
+    "flash_internimage_nano": (ONE_BLOCK, {"batch_norm": 1, "layer_norm": 5}),
+    "x3d_nano": (ONE_BLOCK | {"depths": (2,)}, {"batch_norm": 8}),
+    "csn_nano": (ONE_BLOCK | {"widths": (16,)}, {"batch_norm": 5}),
+}
 
 
 @pytest.fixture
@@ -40,7 +42,10 @@ def network(device, randomised):
 def step(model, device, backend="auto", penalty=False, layout=torch.channels_last):
     """The logits, the buffers and the gradients."""
     torch.manual_seed(1)
-    images = torch.randn(6, 3, 20, 20).to(device, memory_format=layout).requires_grad_()
+    images = torch.randn(6, 3, 24, 24).to(device, memory_format=layout)
+    if any(isinstance(layer, nn.Conv3d) for layer in model.modules()):
+        images = torch.stack([images, images.flip(0)], 2).contiguous()
+    images.requires_grad_()
     with ops.use_backend(backend):
         logits = model(images)
         loss = logits.float().square().mean()
@@ -48,7 +53,8 @@ def step(model, device, backend="auto", penalty=False, layout=torch.channels_las
             loss = torch.autograd.grad(loss, images, create_graph=True)[0].square().sum()
         loss.backward()
     gradients = [each.grad for each in (images, *model.parameters()) if each.grad is not None]
-    return [logits, *(torch.cat([each.flatten() for each in group]) for group in (model.buffers(), gradients))]
+    buffers = [images.new_ones(1), *model.buffers()]
+    return [logits, *(torch.cat([each.flatten() for each in group]) for group in (buffers, gradients))]
 
 
 def assert_as_plain_pytorch(model, device, **options):
@@ -61,8 +67,7 @@ def assert_as_plain_pytorch(model, device, **options):
 def test_every_norm_is_fused_and_the_step_is_the_same(network, device, fused_calls, penalty):
     assert_as_plain_pytorch(network, device, penalty=penalty)
     assert len(fused_calls) == NORMS
-    kinds = {(problem.activation, problem.has_residual) for problem in fused_calls}
-    assert kinds == {("none", False), ("none", True), ("relu", False), ("relu", True), ("gelu", False)}
+    assert {options.activation for _, options in fused_calls} == {"none", "relu", "gelu"}
 
 
 def test_recomputation_and_offloading_of_activations(network, device, fused_calls):
@@ -74,18 +79,59 @@ def test_recomputation_and_offloading_of_activations(network, device, fused_call
     assert len(fused_calls) > 2 * NORMS
 
 
-def test_a_hook_on_any_layer_sees_that_layers_own_output(network, device, fused_calls):
-    def seen(name, backend):
-        model, outputs = copy.deepcopy(network), []
-        model.get_submodule(name).register_forward_hook(lambda _, inputs, output: outputs.append(output.clone()))
+def family(name, device, randomised):
+    torch.manual_seed(0)
+    return randomised(models.create_model(name, **FAMILIES[name][0])).to(device).train()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_fuses_its_norms(name, device, fused_calls, randomised):
+    assert_as_plain_pytorch(family(name, device, randomised), device)
+    assert Counter(operator for operator, _ in fused_calls) == FAMILIES[name][1]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_hook_on_any_layer_sees_that_layers_own_output(name, device, fused_calls, randomised):
+    model = family(name, device, randomised)
+    images = torch.randn(2, 3, 24, 24).to(device, memory_format=torch.channels_last)
+    images = torch.stack([images, -images], 2).contiguous() if name.startswith(("x3d", "csn")) else images
+
+    def seen(layers, backend):
+        outputs = {}
+        hooks = [
+            layer.register_forward_hook(lambda layer, _, output: outputs.update({layer: output.clone()}))
+            for layer in layers
+        ]
         with torch.no_grad(), ops.use_backend(backend):
             torch.manual_seed(1)
-            model(torch.randn(2, 3, 12, 12).to(device, memory_format=torch.channels_last))
+            model(images)
+        for hook in hooks:
+            hook.remove()
         return outputs
 
-    for name, _ in network.stages[0].blocks.named_modules(prefix="stages.0.blocks"):
-        (got,), (want,) = seen(name, "auto"), seen(name, "torch")
-        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4, msg=name)
+    for layer, want in seen(list(model.stages[0].modules()), "torch").items():
+        torch.testing.assert_close(seen([layer], "auto")[layer], want, rtol=1e-3, atol=1e-4, msg=str(layer))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_fused_operators_survive_compilation_and_other_backends_have_none(name, device, fused_calls, randomised):
+    def compiled(backend):
+        model, graphs = family(name, device, randomised), []
+
+        def keep(graph, examples):
+            graphs.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+        torch.compiler.reset()
+        model.compile(backend=keep, fullgraph=True)
+        with ops.record_backends() as ran:
+            results = step(model, device, backend)
+        targets = (str(node.target).split(".") for graph in graphs for node in graph.graph.nodes)
+        return results, Counter(target[1] for target in targets if target[0] == "widekernel"), ran
+
+    (results, ours, _), (wanted, theirs, ran) = compiled("auto"), compiled("torch")
+    assert ours >= Counter(FAMILIES[name][1]) and not theirs and ran == {"torch"}
+    assert all(relative_error(*pair) < 1e-4 for pair in zip(results, wanted, strict=True))
 
 
 def each_norm(**attributes):
@@ -110,47 +156,43 @@ def each_norm(**attributes):
     ],
     ids=["eval", "frozen", "synchronised", "cumulative", "untracked", "not affine"],
 )
-def test_other_norms_run_as_they_are(network, device, fused_calls, change):
+def test_norms_in_every_setting(network, device, fused_calls, change):
     change(network)
     assert_as_plain_pytorch(network, device)
-    assert not fused_calls
+    assert len(fused_calls) == (0 if change is freeze_batch_norm_2d else NORMS)
 
 
 def test_another_activation_runs_as_it_is(network, device, fused_calls):
-    network.stages[0].blocks[0].act, network.stages[0].blocks[1].act = nn.SiLU(), nn.GELU("tanh")
+    network.stages[0].blocks[0].act, network.stages[0].blocks[1].act = nn.Mish(), nn.GELU("tanh")
     assert_as_plain_pytorch(network, device)
-    assert len(fused_calls) == NORMS - 2
+    assert "gelu" not in {options.activation for _, options in fused_calls}
 
 
-def test_contiguous_input_other_backends_and_watched_calls_are_not_fused(network, device, fused_calls):
-    step(network, device, layout=torch.contiguous_format)
+def test_other_backends_are_not_fused_and_flops_stay_the_same(network, device, fused_calls):
+    flops = []
+    for backend in ("cudnn", "torch", "auto"):
+        with FlopCounterMode(display=False) as counter, ops.use_backend(backend):
+            network(torch.randn(2, 3, 24, 24, device=device))
+        flops.append(counter.get_total_flops())
     step(network, device, "cudnn")
-    with FlopCounterMode(display=False):
-        step(network, device)
-    assert not fused_calls
+    assert not fused_calls and len(set(flops)) == 1
 
 
-@pytest.mark.parametrize(("name", "norms"), [("slak_nano", 3), ("unireplknet_mini", 5)])
-def test_other_families_fuse_their_branches(name, norms, device, fused_calls, randomised):
-    torch.manual_seed(0)
-    model = randomised(models.create_model(name, widths=(8,), depths=(1,), kernel_sizes=(7,))).to(device).train()
-    assert_as_plain_pytorch(model, device)
-    assert len(fused_calls) == norms
+def test_features_have_the_inputs_layout_whichever_the_stages_take(network, device, fused_calls):
+    for layout in (torch.contiguous_format, torch.channels_last):
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+            last, (first,) = network.forward_intermediates(torch.randn(2, 3, 24, 24).to(device, memory_format=layout))
+        assert last.is_contiguous(memory_format=layout) and first.is_contiguous(memory_format=layout)
+    assert all(options.channels_last for name, options in fused_calls if name == "depthwise_branches")
 
 
 @pytest.fixture
 def products(device, monkeypatch):
     """Whether each matrix product took a ReLU."""
-    calls, convolve = [], matrix_product.convolve
-
-    def counted(conv, x, relu=False):
-        calls.append(relu)
-        return convolve(conv, x, relu)
-
-    monkeypatch.setattr(matrix_product, "convolve", counted)
+    calls, product = [], matrix_product._product
+    monkeypatch.setattr(matrix_product, "_product", lambda conv, x, relu: calls.append(relu) or product(conv, x, relu))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    if device == "cpu":
-        monkeypatch.setattr(matrix_product, "_is_in_sixteen_bits", lambda x: True)
+    monkeypatch.setattr(fusion, "is_on_gpu", lambda x: True)
     return calls
 
 
@@ -174,9 +216,9 @@ def test_dense_layers_as_matrix_products(arguments, options, is_product, device,
     conv = nn.Conv2d(*arguments, **options).to(device)
     x = torch.randn(2, conv.in_channels, 6, 7).to(device, memory_format=torch.channels_last).requires_grad_()
     with torch.autocast(device, torch.bfloat16):
-        got = fusion.convolve(conv, nn.Identity(), x, fusion.NO_TAIL)
+        got = matrix_product.convolve(conv, x)
         with torch.no_grad():
-            rectified = fusion.convolve(conv, nn.Identity(), x, fusion.Tail(nn.ReLU()))
+            rectified = matrix_product.convolve_relu(conv, nn.ReLU(), x)
     want = conv(x)
     assert products == [False, True] * is_product
     assert got.is_contiguous(memory_format=torch.channels_last) or not is_product
@@ -192,7 +234,7 @@ def test_a_products_gradient_has_the_weights_strides_and_other_backends_stay_pla
     for backend in ("torch", "cudnn", "custom"):
         assert not products
         with torch.autocast(device, torch.bfloat16), ops.use_backend(backend):
-            y = fusion.convolve(conv, nn.Identity(), x, fusion.NO_TAIL)
+            y = matrix_product.convolve(conv, x)
     y.float().square().sum().backward()
     assert products and conv.weight.grad.stride() == conv.weight.stride()
 
@@ -205,9 +247,9 @@ def test_odd_widths_are_filled_up_unless_a_hook_would_see_it(widths, hidden, dev
     want, shapes, linear = layers(x), [], F.linear
     monkeypatch.setattr(F, "linear", lambda *operands: shapes.append(operands[1].shape) or linear(*operands))
     with torch.autocast(device, torch.float16):
-        got = fusion.feed_forward(*layers, x)
+        got = matrix_product.feed_forward(*layers, x)
         layers[1].register_forward_hook(lambda *arguments: None)
-        fusion.feed_forward(*layers, x)
+        matrix_product.feed_forward(*layers, x)
     outer = 8 if widths[0] == 8 else 16
     assert shapes == [(hidden, outer), (outer, hidden), layers[0].weight.shape, layers[2].weight.shape]
     gradients = [torch.autograd.grad(y.float().square().sum(), (x, *layers.parameters())) for y in (got, want)]
@@ -215,7 +257,9 @@ def test_odd_widths_are_filled_up_unless_a_hook_would_see_it(widths, hidden, dev
     assert all(gradient.is_contiguous() for gradient in gradients[0])
 
 
-def test_a_merged_network_keeps_its_gradients_and_takes_relu_into_products_without_them(network, device, products):
+def test_a_merged_network_keeps_its_gradients_and_takes_relu_into_products_without_them(
+    network, device, products, fused_calls
+):
     merged = reparameterize_model(network.eval())
     images = torch.randn(2, 3, 20, 20).to(device, memory_format=torch.channels_last).requires_grad_()
     want = merged(images.contiguous())
@@ -232,12 +276,12 @@ def test_a_merged_network_keeps_its_gradients_and_takes_relu_into_products_witho
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_under_autocast_fusing_loses_no_accuracy(network, device, fused_calls, dtype):
-    for block in network.stages[0].blocks:
-        block.drop_path.drop_prob = 0  # its mask may depend on the dtype
+@pytest.mark.parametrize("name", FAMILIES)
+def test_under_autocast_fusing_loses_no_accuracy(name, device, fused_calls, randomised, dtype):
+    network = family(name, device, randomised)
     exact = step(copy.deepcopy(network), device, "torch")
     with torch.autocast(device, dtype):
         fused, plain = (step(copy.deepcopy(network), device, backend) for backend in ("auto", "torch"))
-    assert len(fused_calls) == NORMS
+    assert Counter(operator for operator, _ in fused_calls) == FAMILIES[name][1]
     for got, baseline, want in zip(fused, plain, exact, strict=True):
-        assert relative_error(got, want) < 3 * relative_error(baseline, want)
+        assert relative_error(got, want) <= 3 * relative_error(baseline, want)

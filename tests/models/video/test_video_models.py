@@ -15,7 +15,6 @@ from torch import nn
 from widekernel import models, ops
 from widekernel.models.checkpoints.checkpoint import write_safetensors
 from widekernel.models.deploy.folding import count_norms
-from widekernel.models.layers.clip_norm import ClipBatchNorm
 from widekernel.models.video.clip_resnet import WindowAverage
 from widekernel.models.video.clips import CLIP_FORMATS, clip_preprocessing
 
@@ -100,29 +99,6 @@ def test_any_clip_gives_logits(model, shape):
     with torch.no_grad():
         logits = model(torch.randn(1, 3, *shape))
     assert logits.shape == (1, 400) and logits.isfinite().all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.float16, 1e-3), (torch.bfloat16, 8e-3)])
-def test_batch_norm_by_clip_is_pytorchs(dtype, bound):
-    torch.manual_seed(0)
-    shape = (3, 5, 7, 161, 163)
-    x = (torch.randn(shape, device="cuda") + 3 * torch.randn(3, 5, 1, 1, 1, device="cuda")).to(dtype)
-    upstream = (torch.randn_like(x) + 0.2 * x + 0.3).transpose(3, 4).contiguous().transpose(3, 4)
-    ours, plain = ClipBatchNorm(5, eps=0.1).cuda(), nn.BatchNorm3d(5, eps=0.1).cuda().double()
-    for parameter in ours.parameters():
-        nn.init.normal_(parameter)
-    plain.load_state_dict(ours.state_dict())
-
-    def results(layer, input):
-        output = layer(input.requires_grad_())
-        gradients = torch.autograd.grad(output, [input, *layer.parameters()], upstream.to(output))
-        return output, *gradients, layer.running_mean, layer.running_var
-
-    want, got = results(plain, x.double()), results(ours, x)
-    assert ("NormaliseByClip" in got[0].grad_fn.name()) == (dtype != torch.float16)
-    assert got[0].dtype == dtype and ours.num_batches_tracked == 1
-    assert max(relative_error(*pair) for pair in zip(got, want, strict=True)) < bound
 
 
 def test_images_are_refused(model):

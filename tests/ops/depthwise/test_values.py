@@ -81,7 +81,7 @@ def test_auto(case, dtype, channels_last):
 @each([*FEW, Case("long-sums", (504, 2, 6, 5), 7)])
 def test_auto_keeps_the_bounds_on_pytorchs_kernels(case, dtype, channels_last, monkeypatch):
     monkeypatch.setattr(cpu, "preferred", lambda *_: False)
-    monkeypatch.setattr(eager, "_checked_call", eager._checked_call.__wrapped__)
+    monkeypatch.setattr(eager, "bindings", eager._Call)
     with ops.record_backends() as ran:
         assert_runs_exactly(case, dtype, channels_last, "cpu", "auto")
     assert ran == {"torch"}

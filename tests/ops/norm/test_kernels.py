@@ -1,93 +1,137 @@
-"""The CUDA kernels of the fused normalisation against float64, in the emulator and on a GPU."""
+"""The CUDA kernels of the fused normalisations against float64, in the emulator and on a GPU."""
 
 import itertools
 import math
+import random
 
 import pytest
 import torch
-import torch.nn.functional as F
-from accuracy import assert_close_to_exact
+from accuracy import assert_close_to_exact, relative_error
 from emulator import GPUS
 from emulator.gpu import limit_exceeded
-from trials.norm_trials import EPS, MOMENTUM, NORM, Trial
+from torch import bfloat16, float16, float32
+from trials.norm_trials import NORM, Trial
 from trials.trial import each
-from widekernel.ops.norm import definition, plans
 
-NAMES = ("output", "running_mean", "running_var", "batches", *(f"grad_{name}" for name in definition.Operands._fields))
-# RepLKNet-31B's layers, at a batch that float64 on a CPU can check.
+# The families' layers, at a batch that float64 on a CPU can check.
 FULL_SIZE = [
-    Trial("stem", (4, 128, 112, 112), torch.bfloat16, "relu"),
-    Trial("branches", (16, 256, 28, 28), torch.float16, "relu", residual=True),
-    Trial("feed-forward", (16, 2048, 14, 14), torch.bfloat16, "gelu"),
-    Trial("block", (64, 1024, 7, 7), torch.float32, residual=True, drops=True),
+    Trial("stem", "batch", (4, 128, 112, 112), bfloat16, "silu"),
+    Trial("feed-forward", "batch", (16, 2048, 14, 14), bfloat16, "gelu"),
+    Trial("block", "batch", (257, 1024, 7, 7), float32, extras="residual keep"),
+    Trial("before kernels", "batch", (16, 256, 28, 28), float16, "gelu", "LC"),
+    Trial("X3D", "batch", (2, 54, 16, 56, 56), bfloat16, "silu", "CC"),
+    Trial("one channel", "batch", (8, 1, 300, 301), float32, layouts="CC"),
+    Trial("features", "batch", (257, 249), float32),
+    Trial("RepLKNet", "branches", (8, 64, 14, 14), bfloat16, "gelu", kernels=((27, 27, 1), (5, 5, 1))),
+    Trial(
+        "SLaK", "branches", (4, 249, 28, 28), float32, output_dtype=float16, kernels=((49, 5, 1), (5, 49, 1), (5, 5, 1))
+    ),
+    Trial(
+        "UniRepLKNet",
+        "branches",
+        (8, 80, 7, 7),
+        bfloat16,
+        kernels=((13, 13, 1), (5, 5, 1), (7, 7, 2), (3, 3, 3), (3, 3, 4), (3, 3, 5)),
+    ),
+    Trial("clips", "branches", (2, 8, 4, 14, 14), bfloat16, layouts="CC", kernels=((13, 13, 1), (5, 5, 1))),
+    Trial("ConvNeXt", "layer", (8, 56, 56, 96), bfloat16),
+    Trial("SLaK", "layer", (8, 196, 499), bfloat16),
+    Trial("widest", "layer", (300, 4096), float32),
+    Trial("MedNeXt", "group", (2, 32, 48, 48, 48), bfloat16, groups=32),
+    Trial("one group", "group", (3, 96, 28, 28), float16, layouts="CC"),
+    Trial("UniRepLKNet", "response", (8, 2560, 7, 7), bfloat16),
 ]
 
 
-def exact(trial, operands, grad_output):
-    wide = definition.Operands(*(None if each is None else each.double().requires_grad_() for each in operands))
-    output = definition.batch_norm(wide, trial.activation, EPS)
-    output.backward(grad_output.double())
-    mean, variance, batches = (tensor.double() for tensor in trial.running())
-    F.batch_norm(wide.input.detach(), mean, variance, training=True, momentum=MOMENTUM)
-    gradients = [None if each is None else each.grad for each in wide._replace(keep=None)]
-    return output.detach(), mean, variance, batches + 1, *gradients
+def named(*names):
+    return each([trial for trial in NORM if trial.name in names])
 
 
-def assert_matches_float64(trial, operands, grad_output, *gpus):
-    wanted = exact(trial, operands, grad_output)
+def assert_matches_float64(trial, operands, grad_output, *gpus, needed=None):
+    output, afterwards, gradients = trial.exact(operands, grad_output)
+    # The branches' convolutions round their results, which all that follows inherits.
+    least_exact = trial.options().dtype if trial.kind == "branches" else None
+
+    def check(got, want, name):
+        assert_close_to_exact(got.to(least_exact or got.dtype), want, least_exact or got.dtype, name)
+
     for gpu in gpus:
-        for name, got, want in zip(NAMES, trial.run(operands, grad_output, gpu), wanted, strict=True):
-            if want is None or name == "batches":
-                assert got == want, name
+        got_output, got_afterwards, got_gradients = trial.run(operands, grad_output, gpu, needed)
+        assert got_output.dtype == grad_output.dtype and got_output.stride() == grad_output.stride()
+        check(got_output, output, "output")
+        for place, (got, want) in enumerate(zip(got_afterwards, afterwards, strict=True)):
+            if want is not None and want.dim():
+                check(got, want, f"operand {place}")
+            elif want is not None:
+                assert got.item() == want.item()
+        for place, (got, want) in enumerate(zip(got_gradients, gradients, strict=True)):
+            if want is None or (needed and not needed[place]):
+                assert got is None
             else:
-                assert_close_to_exact(got, want, trial.dtype if got.dim() == 4 else torch.float32, name)
+                assert got.dtype == operands[place].dtype and got.stride() == operands[place].stride()
+                check(got, want, f"gradient {place}")
 
 
 @each(NORM)
 def test_in_the_emulator(trial, emulated):
-    assert_matches_float64(
-        trial, *trial.tensors(), emulated(trial.properties), emulated(trial.properties, reverse=True)
-    )
+    gpus = emulated(trial.properties), emulated(trial.properties, reverse=True)
+    assert_matches_float64(trial, *trial.tensors(), *gpus)
 
 
 @pytest.mark.gpu
 @each(NORM + FULL_SIZE)
-def test_on_a_gpu(trial, real):
+def test_on_a_gpu_and_again_bit_for_bit(trial, real):
+    tensors, gpu = trial.tensors(), real(trial.properties)
+    assert_matches_float64(trial, *tensors, gpu)
+    torch.testing.assert_close(trial.run(*tensors, gpu), trial.run(*tensors, gpu), rtol=0, atol=0)
+
+
+@named("odd channels", "frozen", "two", "narrow", "wide")
+def test_each_gradient_by_itself(trial, emulated):
     operands, grad_output = trial.tensors()
-    if trial.activation == "relu":  # among millions of sums, fp32 puts a few on the other side of zero
-        sums = definition.batch_norm(operands._replace(input=operands.input.float()), "none", EPS)
-        grad_output[sums.abs() < 1e-3] = 0
-    assert_matches_float64(trial, operands, grad_output, real(trial.properties))
+    for place in itertools.compress(itertools.count(), trial.needed(operands)):
+        needed = [other == place for other in range(len(operands))]
+        assert_matches_float64(trial, operands, grad_output, emulated(trial.properties), needed=needed)
 
 
-@each(NORM[:1])
+@named("more splits than parts", "groups", "to 16 bits")
 @pytest.mark.parametrize("outlier", [0, 50])
-def test_the_variance_survives_a_large_mean_and_an_outlying_first_pixel(trial, outlier, emulated):
+def test_a_large_mean_costs_no_more_than_its_rounding(trial, outlier, emulated):
     operands, grad_output = trial.tensors()
-    input = torch.randn_like(operands.input) + 3000
-    input[0, :, 0, 0] += outlier
-    operands = operands._replace(input=input)
-    variance = trial.run(operands, grad_output, emulated(trial.properties))[2]
-    assert_close_to_exact(variance, exact(trial, operands, grad_output)[2], torch.float32)
+    operands[0] = torch.randn_like(operands[0]) + 1000
+    operands[0][(0, slice(None), 0, 0)[: operands[0].dim()]] += outlier
+    (got, afterwards, _), (want, wanted, _) = (
+        trial.run(operands, grad_output, emulated(trial.properties)),
+        trial.exact(operands, grad_output),
+    )
+    assert relative_error(got, want) < (1e-4 if got.dtype == float32 else 1e-3)  # fp32 holds 1000 to 6e-5
+    if trial.kind == "batch":
+        assert_close_to_exact(afterwards[7], wanted[7], float32, "running_var")
 
 
-@each(NORM[2:])
+@named("strips and a tail", "long splits", "odd channels", "clips", "odd planes", "frozen", "narrow", "groups", "wide")
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_special_values_spoil_their_channel_and_no_other(trial, value, emulated):
+def test_special_values_spoil_what_they_spoil_in_pytorch(trial, value, emulated):
     operands, grad_output = trial.tensors()
-    want = exact(trial, operands, grad_output)[0]
-    operands.input[-1, 5, 2, 3] = value
-    output, _, variance, *_ = trial.run(operands, grad_output, emulated(trial.properties))
-    assert output[:, 5].isnan().all() and variance.isnan().nonzero().tolist() == [[5]]
-    output[:, 5] = want[:, 5]
-    assert_close_to_exact(output, want, trial.dtype)
+    operands[0][(-1, 2, 2, 3, 1)[: operands[0].dim()]] = value
+    got, want = trial.run(operands, grad_output, emulated(trial.properties))[0], trial.exact(operands, grad_output)[0]
+    assert torch.equal(got.isfinite(), want.isfinite())
+    assert_close_to_exact(got[want.isfinite()], want[want.isfinite()], got.dtype)
 
 
 @pytest.mark.parametrize("properties", GPUS.values(), ids=lambda properties: f"sm_{properties.architecture}")
-def test_plans_fit_the_gpu_and_sizes_compile_nothing_new(properties):
-    variants = set()
-    for rows, channels in itertools.product((2, 129, 10**6, plans.MOST_ROWS), (4, 68, 2**16)):
-        for launch in plans.choose(Trial("any", (1, channels, rows, 1), torch.bfloat16).problem, properties)[1:]:
+@pytest.mark.parametrize(
+    ("kind", "layouts"), [("batch", "LL"), ("batch", "CC"), ("batch", "LC"), ("group", "LL"), ("layer", "CC")]
+)
+def test_plans_fit_the_gpu_and_sizes_compile_few_variants(kind, layouts, properties):
+    rng, variants = random.Random(0), set()
+    shapes = [
+        tuple(rng.randint(2, most) for most in (300, 2000, 120, 120))
+        for _ in range(200 if properties == GPUS[90] else 10)
+    ]
+    for shape in (*shapes, (2**15, 3, 2**10, 2**5), (2, 2**20, 2, 2)):
+        for launch in Trial("any", kind, shape, bfloat16, layouts=layouts, properties=properties).launches():
             assert limit_exceeded(launch, properties) is None
             variants.add(launch.variant)
-    assert len(variants) == 4
+    forward = {each for each in variants if each.source.stem.endswith(("statistics", "forward", "table"))}
+    assert len(forward) <= 12 and len(variants - forward) <= 12

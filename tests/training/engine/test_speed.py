@@ -6,9 +6,10 @@ import pytest
 import torch
 from accuracy import relative_error
 from training_runs import assert_same_run, logged
-from widekernel import models
+from widekernel import models, ops
+from widekernel.ops.runtime.capture import CapturedCall
+from widekernel.ops.runtime.graphs import Replayer
 from widekernel.training.engine import speed
-from widekernel.training.engine.graphs import GraphedLoss
 from widekernel.training.tasks.classification import Objective
 from widekernel.training.train import configure_training, train
 
@@ -19,11 +20,12 @@ FAMILIES = ["replknet_nano", "slak_nano", "unireplknet_mini", "flash_internimage
     ("name", "overrides", "precision", "channels_last", "graph"),
     [
         ("replknet_nano", {}, "bf16-mixed", True, True),
-        ("replknet_nano", {}, "16-mixed", True, False),
+        ("replknet_nano", {}, "16-mixed", True, True),
         ("replknet_nano", {}, "32-true", False, True),
         ("replknet_nano", {"backend": "cudnn"}, "bf16-mixed", False, False),
-        ("replknet_nano", {"model.grad_checkpointing": "true"}, "bf16-mixed", True, False),
-        ("replknet_nano", {"trainer.devices": "2"}, "bf16-mixed", True, False),
+        ("replknet_nano", {"model.grad_checkpointing": "true"}, "bf16-mixed", True, True),
+        ("replknet_nano", {"trainer.devices": "2"}, "bf16-mixed", True, True),
+        ("replknet_nano", {"trainer.devices": "2", "trainer.sync_batchnorm": "true"}, "bf16-mixed", True, False),
         (
             "replknet_nano",
             {"trainer.channels_last": "false", "trainer.cuda_graph": "false"},
@@ -39,7 +41,7 @@ FAMILIES = ["replknet_nano", "slak_nano", "unireplknet_mini", "flash_internimage
 def test_what_a_gpu_gets(name, overrides, precision, channels_last, graph):
     config, model = configure_training(overrides), models.create_model(name, device="meta")
     assert speed.uses_channels_last(config, model, torch.device("cuda"), precision) is channels_last
-    assert speed.uses_graph(config, torch.device("cuda"), precision, speed.suits_graph(config, model)) is graph
+    assert speed.uses_graph(config, torch.device("cuda"), speed.suits_graph(config, model)) is graph
 
 
 def test_a_graph_that_cannot_be_had_is_refused(refusal, quick):
@@ -74,7 +76,7 @@ def test_a_graphed_step_equals_an_eager_one(name):
         for step, objective in ((eager, eager), (graphed, graphed.objective)):
             torch.manual_seed(seed)
             objective.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16):
+            with torch.autocast("cuda", torch.bfloat16), ops.use_backend("custom"):
                 loss = step(images, torch.arange(count, device="cuda") % 5)
             loss.backward()
             parts = (loss, *objective.buffers()), [parameter.grad for parameter in objective.parameters()]
@@ -82,19 +84,19 @@ def test_a_graphed_step_equals_an_eager_one(name):
         (state, gradients), (graphed_state, graphed_gradients) = results
         assert relative_error(graphed_state, state) < 1e-5
         assert relative_error(graphed_gradients, gradients) < 2e-2  # atomics reorder sums, which bf16 then rounds
-    assert graphed.graph is not None
+    assert graphed.replayer.replays == 3
 
 
 @pytest.mark.gpu
 def test_a_run_is_the_same_with_a_graph_without_one_and_when_memory_is_short(quick, monkeypatch):
-    captures, capture = [], GraphedLoss.__init__
-    monkeypatch.setattr(GraphedLoss, "__init__", lambda *arguments: captures.append(1) or capture(*arguments))
+    captures, capture = [], CapturedCall.__init__
+    monkeypatch.setattr(CapturedCall, "__init__", lambda *some, **more: captures.append(1) or capture(*some, **more))
     settings = [*quick, "trainer.accelerator=cuda", "trainer.deterministic=true", "trainer.max_epochs=2"]
     settings += ["data.batch_size=10", "optimizer.ema_decay=0.9", "augmentation=mixing"]
     train([*settings, "trainer.cuda_graph=false", "output_dir=eager"])
     train([*settings, "output_dir=graphed"])
     assert len(captures) == 1
-    monkeypatch.setattr(GraphedLoss, "leaves_room", lambda graph: False)
+    monkeypatch.setattr(Replayer, "make_room", lambda replayer: replayer._graphs.clear())
     train([*settings, "output_dir=short"])
     assert len(captures) == 3
     assert_same_run("graphed", "eager")
@@ -102,14 +104,19 @@ def test_a_run_is_the_same_with_a_graph_without_one_and_when_memory_is_short(qui
 
 
 @pytest.mark.gpu
-def test_a_capture_that_runs_out_of_memory_leaves_eager_steps_and_no_trace():
-    def allocate(layer, inputs, output):
-        if torch.cuda.is_current_stream_capturing():
-            raise torch.OutOfMemoryError("CUDA out of memory")
-
-    model = models.create_model("replknet_nano").cuda()
-    model.head.register_forward_hook(allocate)
-    fast = speed.FastLoss(Objective(model, 0.0), batch_size=2, graph=True, compile=False)
-    for _ in range(2):
-        fast(torch.randn(2, 3, 64, 64, device="cuda"), torch.arange(2, device="cuda")).backward()
-    assert fast.graph is None and model.norm.num_batches_tracked == 2
+@pytest.mark.parametrize("setting", ["trainer.precision=16-mixed", "model.grad_checkpointing=true"])
+def test_a_graph_changes_no_result_in_fp16_or_with_checkpoints(quick, setting, monkeypatch):
+    replays, replay = [], CapturedCall.backward
+    monkeypatch.setattr(CapturedCall, "backward", lambda *arguments: replays.append(1) or replay(*arguments))
+    settings = [
+        *quick,
+        "trainer.accelerator=cuda",
+        "trainer.deterministic=true",
+        "+model.arguments.drop_path_rate=0.3",
+        setting,
+    ]
+    train([*settings, "trainer.cuda_graph=false", "output_dir=eager"])
+    assert not replays
+    train([*settings, "output_dir=graphed"])
+    assert replays
+    assert_same_run("graphed", "eager")

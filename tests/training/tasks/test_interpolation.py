@@ -8,7 +8,6 @@ from widekernel import models
 from widekernel.models.interpolation.motion import offsets_to_frames, warp
 from widekernel.training.data.interpolation.generated_motion import RandomTensors, generate
 from widekernel.training.data.interpolation.textures import make_textures
-from widekernel.training.engine.graphs import GraphedLoss
 from widekernel.training.evaluate import evaluate
 from widekernel.training.tasks.interpolation import Objective, frame_scores
 from widekernel.training.train import train
@@ -137,41 +136,6 @@ def test_a_model_that_makes_only_midpoints_trains_too(textures):
 )
 def test_refuses(refusal, argument, cause):
     assert cause in refusal("train", *SHORT, argument)
-
-
-class Summed(torch.nn.Sequential):
-    def forward(self, input):
-        return super().forward(input).sum()
-
-
-@pytest.mark.gpu
-def test_a_graphed_loss_has_the_gradients_of_an_eager_one_and_they_accumulate():
-    torch.manual_seed(0)
-    eager, graphed = (torch.nn.Linear(4, 1).cuda() for _ in range(2))
-    graphed.load_state_dict(eager.state_dict())
-    inputs = torch.randn(3, 1, 4, device="cuda")
-    replay = GraphedLoss(Summed(graphed), [inputs[0]])
-    for each in inputs:
-        losses = [eager(each).sum(), replay(each)]
-        torch.testing.assert_close(*losses)
-        for loss in losses:
-            (loss / 3).backward()
-    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (eager, graphed)))
-
-
-class Noisy(Summed):
-    def forward(self, input):
-        return super().forward(input + torch.rand_like(input))
-
-
-@pytest.mark.gpu
-def test_capturing_a_loss_uses_up_no_random_numbers():
-    input = torch.zeros(1, 4, device="cuda")
-    torch.manual_seed(0)
-    replay = GraphedLoss(Noisy(torch.nn.Linear(4, 1).cuda()), [input])
-    first = replay(input)
-    torch.manual_seed(0)
-    assert replay(input) == first and replay(input) != first
 
 
 def test_large_samples_get_fewer_textures(monkeypatch):

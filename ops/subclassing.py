@@ -1,0 +1,63 @@
+"""Changes what a module does by changing its class alone, so that its parameters, hooks and attributes all stay."""
+
+import types
+from functools import cache
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+
+class Mixin:
+    """Goes in front of somebody else's module class."""
+
+    def __init_subclass__(cls) -> None:
+        """The other class's own may want arguments, or enter the new class in a registry."""
+
+    def __prepare_scriptable__(self) -> Any:
+        """`torch.jit.script` compiles this in the layer's place."""
+        plain = object.__new__(original_class(self))
+        vars(plain).update(vars(self))
+        return plain
+
+
+@cache
+def subclass(mixin: Any, original: Any) -> Any:
+    """It keeps the original's name and module, by which tracers and model summaries know a layer."""
+    members = {"mixin": mixin, "__module__": original.__module__, "__qualname__": original.__qualname__}
+    members["__reduce_ex__"] = _reduce
+    return types.new_class(original.__name__, (mixin, original), exec_body=lambda body: body.update(members))
+
+
+def original_class(layer: Any) -> Any:
+    """The class that `layer` would have without our mixins."""
+    ours = ("mixin" in vars(each) or each.__module__.startswith("widekernel.ops") for each in type(layer).__mro__)
+    return next(each for each, is_ours in zip(type(layer).__mro__, ours, strict=True) if not is_ours)
+
+
+def class_of(layer: nn.Module) -> Any:
+    return parametrize.type_before_parametrizations(layer)
+
+
+def set_class(layer: nn.Module, new: type) -> None:
+    if parametrize.is_parametrized(layer):
+        # PyTorch has made a class for this one layer, and goes back to its base when the parametrizations go.
+        new = type(f"Parametrized{new.__name__}", (new,), dict(vars(type(layer))))
+    layer.__class__ = new
+
+
+def _reduce(self: Any, protocol: Any) -> Any:
+    if type(self).__reduce__ is not object.__reduce__:
+        return self.__reduce__()
+    # Pickle cannot find a class that was made here by its name.
+    mixins, original = [], type(self)
+    while "mixin" in vars(original):
+        mixins.append(original.mixin)
+        original = original.__bases__[-1]
+    return _new, (original, *reversed(mixins)), self.__getstate__()
+
+
+def _new(original: type, *mixins: type) -> nn.Module:
+    for mixin in mixins:
+        original = subclass(mixin, original)
+    return object.__new__(original)
