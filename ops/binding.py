@@ -40,7 +40,7 @@ class Bindings(Generic[Bound]):
         self._bind = bind
         self._bound: dict[Hashable, Bound] = {}
 
-    def __call__(self, operands: Operands, options: Hashable) -> Bound:
+    def __call__(self, operands: Operands, options: tuple) -> Bound:
         key = (
             options,
             *[each if each is None else (each.shape, each.stride(), each.dtype, each.device) for each in operands],

@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
     launch: Callable[..., None]
     new_records: Callable[[], Tensor]
-    count: int
+    records: int
 
 
 class Maps:
@@ -53,16 +53,16 @@ class Maps:
 
     @cached_property
     def forward(self) -> Callable[..., None]:
-        records = self.statistics.count if self.problem.source == plans.SPLITS else 0
+        records = self.statistics.records if self.problem.source == plans.SPLITS else 0
         return self.gpu.bind(plans.forward(self.problem, self.gpu.properties, records))
 
     @cached_property
     def backward(self) -> Callable[..., None]:
-        return self.gpu.bind(plans.backward(self.problem, self.gpu.properties, self.gradient_sums.count))
+        return self.gpu.bind(plans.backward(self.problem, self.gpu.properties, self.gradient_sums.records))
 
     @cached_property
     def parameter_gradients(self) -> Callable[..., None]:
-        return self.gpu.bind(plans.backward(self.problem, self.gpu.properties, self.gradient_sums.count, False))
+        return self.gpu.bind(plans.backward(self.problem, self.gpu.properties, self.gradient_sums.records, False))
 
     def record_statistics(self, inputs: Operands, batches: Operands) -> Tensor:
         launch, new_records, _ = self.statistics

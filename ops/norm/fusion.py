@@ -83,7 +83,7 @@ def norm_act(
     keep = None
     if uses_kernels(x) and (activation := activation_name(act)) and _is_plain_drop_path(drop_path):
         if norm is not None and not (BATCH_NORM_AXES.get(type(norm), 0) in (None, x.dim()) and is_unobserved(norm)):
-            norm, x = None, norm(x)
+            x, norm = norm(x), None
         dtype = x.dtype if layer_scale is None else torch.promote_types(x.dtype, layer_scale.dtype)
         keep, drop_path = _kept_samples(drop_path, x, dtype), None
         if norm is not None or layer_scale is not None:  # else PyTorch's own steps are as fast

@@ -141,7 +141,7 @@ class FusedOperator(ABC):
         if not torch.is_grad_enabled():
             return unpacked(self.backward(grad_output, list(extras), wanted, *packed(operands), *options), wanted)
         # Through fresh views, or a residual's gradient would include what reaches it by way of the input.
-        views = [None if operand is None else operand.view_as(operand) for operand in operands]
+        views: list = [None if operand is None else operand.view_as(operand) for operand in operands]
         sources = [view for view, want in zip(views, wanted, strict=True) if want]
         with torch_internals.DisableAutocast():
             output = self.definition(views, options)
@@ -263,7 +263,7 @@ def packed(operands: Operands) -> tuple[list[Tensor], list[bool]]:
     return [operand for operand in operands if operand is not None], [operand is not None for operand in operands]
 
 
-def unpacked(tensors: Sequence[Tensor], present: Sequence[bool]) -> list:
+def unpacked(tensors: Sequence[Any], present: Sequence[bool]) -> list:
     remaining = iter(tensors)
     return [next(remaining) if here else None for here in present]
 

@@ -49,10 +49,8 @@ class LayerNorm(FusedOperator):
         return Form(operands[index].shape, operands[index].dtype)
 
     def bind(self, operands: Operands, options: Options, gpu: Gpu) -> Passes:
-        input = self.gradient_form(operands, 0, options)
-        return _Passes(
-            input, *self.results(operands, options), arguments.parameter_dtype(operands[1:]), options.eps, gpu
-        )
+        input, (output, moments) = self.gradient_form(operands, 0, options), self.results(operands, options)
+        return _Passes(input, output, moments, arguments.parameter_dtype(operands[1:]), options.eps, gpu)
 
 
 def launches(

@@ -75,8 +75,8 @@ class GlobalResponseNorm(GroupNorm):
 class _Passes:
     def __init__(self, maps: Maps, kernels: str, groups: int) -> None:
         self._maps, problem, gpu = maps, maps.problem, maps.gpu
-        self._table = gpu.bind(plans.table(f"{kernels}_table", problem, groups, maps.statistics.count))
-        self._slopes = gpu.bind(plans.table(f"{kernels}_slopes", problem, groups, maps.gradient_sums.count))
+        self._table = gpu.bind(plans.table(f"{kernels}_table", problem, groups, maps.statistics.records))
+        self._slopes = gpu.bind(plans.table(f"{kernels}_slopes", problem, groups, maps.gradient_sums.records))
         self._new_table = gpu.allocator((problem.batch, 4, problem.channels), torch.float32)
         self._new_pairs = gpu.allocator((problem.batch, 2, problem.channels), torch.float32)
         self._sum_terms = TermSums(problem.batch, problem.channels, problem.parameter_dtype, gpu)

@@ -29,7 +29,7 @@ class _Call:
         maps: Maps = passes.maps
         problem, gpu, ranks = maps.problem, maps.gpu, distributed.get_world_size(group)
         self._new_records = gpu.allocator((ranks, 2 * problem.channels + 1), torch.float32)
-        self._merge = gpu.bind(plans.forward(problem, gpu.properties, maps.statistics.count, with_maps=False))
+        self._merge = gpu.bind(plans.forward(problem, gpu.properties, maps.statistics.records, with_maps=False))
         self._forward = gpu.bind(plans.forward(problem._replace(source=plans.RANKS), gpu.properties, ranks))
         self._backward = gpu.bind(plans.backward(problem, gpu.properties, records=1))
 

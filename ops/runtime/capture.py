@@ -48,13 +48,12 @@ class CapturedCall:
         *inputs: Tensor,
         search: bool = False,
         model: nn.Module | None = None,
-        differentiated: Sequence[int] | None = None,
+        differentiated: list[int] | None = None,
         beside: "CapturedCall | None" = None,
     ) -> None:
         model = nn.Module() if model is None else model
         self._inputs, self._device = inputs, inputs[0].device
         self.state = ModelState(model)
-        self.differentiated = differentiated
         self._stream: torch.cuda.Stream = beside._stream if beside else torch.cuda.Stream()
         self._pool: Any = beside._pool if beside else torch.cuda.graph_pool_handle()
         self._generator = torch.cuda.default_generators[self._device.index]
@@ -74,12 +73,14 @@ class CapturedCall:
             stack.enter_context(_cudnn_search() if search else nullcontext())
             self._ran = stack.enter_context(backends.record_backends())
             with self.state.reinstated(aliases), _restoring(model) as self.changed:
-                self._rehearse(function)
+                self._rehearse(function, differentiated)
+            self.parameters = [each for each in trained if aliases[id(each)].grad is not None]
+            for leaf in self._leaves:
+                leaf.grad = None
             if any(aliases[id(each)].data_ptr() != each.data_ptr() for each in trained):
                 raise CaptureError("it moves its own parameters")
             with self.state.reinstated(aliases):
                 self._capture(function)
-        self.parameters = [each for each in trained if aliases[id(each)].grad is not None]
         self._gradients = [each.grad for each in (*inputs, *(aliases[id(each)] for each in self.parameters))]
 
     def __call__(self, *values: Tensor | float) -> Any:
@@ -116,7 +117,7 @@ class CapturedCall:
         remaining = iter(tensors)
         return self._structure.unflatten([next(remaining) if leaf is Tensor else leaf for leaf in self._constants])
 
-    def _rehearse(self, function: Callable[..., Any]) -> None:
+    def _rehearse(self, function: Callable[..., Any], differentiated: list[int] | None) -> None:
         """Kernels compile and libraries allocate on first use in a stream, which a capture forbids."""
         changes = [torch_internals.change_count(each) for each in self._inputs]
         held, host_random = self.state.held_tensors(), _host_random_state()
@@ -130,12 +131,11 @@ class CapturedCall:
         self.differentiable = [place for place, output in enumerate(outputs) if output.requires_grad]
         if _leaves_of(outputs) - set(map(id, self._leaves)):
             raise CaptureError("it uses a tensor that needs a gradient and is neither its parameter nor an input")
-        if self.differentiated is None:
-            self.differentiated = self.differentiable
-        self._grad_outputs = [torch.zeros_like(outputs[place]) for place in self.differentiated]
-        self._differentiate(outputs)
-        for leaf in self._leaves:
-            leaf.grad = None
+        self.differentiated = differentiated or self.differentiable
+        zeros = {place: torch.zeros_like(outputs[place]) for place in self.differentiable}
+        self._grad_outputs = [zeros[place] for place in self.differentiated]
+        # From every output, to find all the parameters that can get a gradient.
+        _differentiate([outputs[place] for place in zeros], list(zeros.values()))
 
     def _capture(self, function: Callable[..., Any]) -> None:
         torch.cuda.synchronize()
@@ -145,7 +145,7 @@ class CapturedCall:
             outputs = self._run(function)
         if self._grad_outputs:
             with _capturing(self._pool) as self._backward:
-                self._differentiate(outputs)
+                _differentiate([outputs[place] for place in self.differentiated], self._grad_outputs)
                 # PyTorch hands a graph the generator's state only if the graph ends past where it started.
                 torch.rand(1, device=self._device)
         self._outputs = [output.detach() for output in outputs]
@@ -159,11 +159,11 @@ class CapturedCall:
         self._constants = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
-    def _differentiate(self, outputs: list[Tensor]) -> None:
-        if self.differentiated:
-            # Not `autograd.grad`, which a reentrant checkpoint refuses.
-            with torch.autocast("cuda", enabled=False):
-                torch.autograd.backward([outputs[place] for place in self.differentiated], self._grad_outputs)
+
+def _differentiate(outputs: list[Tensor], grad_outputs: list[Tensor]) -> None:
+    if outputs:
+        with torch.autocast("cuda", enabled=False):
+            torch.autograd.backward(outputs, grad_outputs)  # a reentrant checkpoint refuses `autograd.grad`
 
 
 @contextmanager

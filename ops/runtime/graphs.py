@@ -143,7 +143,7 @@ class Replayer:
         return sum(graph.captured.reserved_bytes for graph in self._graphs.values())
 
     def _has_room_for(self, size: int) -> bool:
-        device = self._stream and self._stream.device
+        device = self._stream.device if self._stream else None
         free, total = torch.cuda.mem_get_info(device)
         reserved = torch.cuda.memory_reserved(device)
         allowed = min(free + reserved, torch.cuda.get_per_process_memory_fraction(device) * total)
@@ -164,7 +164,7 @@ def _can_replay(leaves: list[Any], inputs: list[Tensor]) -> bool:
     )
 
 
-def _kind(model: nn.Module, structure: Any, constants: list[Any], inputs: list[Tensor]) -> Hashable:
+def _kind(model: nn.Module, structure: Any, constants: list[Any], inputs: list[Tensor]) -> tuple:
     """All that a capture depends on, apart from the model's state."""
     cudnn: Any = torch.backends.cudnn
     return (
