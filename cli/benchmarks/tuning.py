@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ...ops.dcnv4 import cuda, plans, tilings, tuned
+from ...ops.dcnv4 import cuda, eager, plans, tilings, tuned
 from ...ops.runtime import nvrtc
 from ...ops.runtime.errors import KernelError
 from ...ops.runtime.gpu import gpu_for
@@ -16,7 +16,7 @@ from .cells import DTYPES, Measurement
 from .deformable import Problem
 from .rows import DeformableRow
 
-Clock = Callable[[Callable[[], None]], float]  # the milliseconds that a function takes
+Clock = Callable[[Callable[[], object]], float]  # the milliseconds that a function takes
 
 _BUDGET_SECONDS = 0.002  # for each candidate
 
@@ -52,14 +52,12 @@ def _compile_ahead(problem: Problem, gpu: Gpu) -> None:
 def tune(problem: Problem, gpu: Gpu, clock: Clock, faults: list[str]) -> Iterator[str]:
     """Gives a line of text for each pass. Candidates with a wrong result are passed over, and added to `faults`."""
     for task in _tasks(problem):
-        *operands, like = _tensors(problem, task.name)
-        result = torch.empty_like(like)
         times: dict[plans.Tiling | None, float] = {}
         for tiling in tilings.candidates(task, gpu.properties):
-            work, checked = functools.partial(cuda.run, task, tiling, gpu, *operands, result), Measurement()
-            result.fill_(torch.nan)  # or it would still hold the last candidate's right answer
-            work()
-            problem.check_part(task.name, result, checked)
+            work = functools.partial(cuda.bind(task, tiling, gpu), *_operands(problem, task.name))
+            work().fill_(torch.nan)  # the next result gets this memory, which may hold an earlier right answer
+            checked = Measurement()
+            problem.check_part(task.name, work(), checked)
             if checked.failure:
                 faults.append(f"{_describe(task, tiling)} {checked.failure}")
             else:
@@ -68,6 +66,7 @@ def tune(problem: Problem, gpu: Gpu, clock: Clock, faults: list[str]) -> Iterato
             continue
         best = min(times, key=times.__getitem__)
         tuned.keep(task, gpu.properties, best)
+        eager.unbind()
         usual = times.get(tilings.choose(task, gpu.properties))
         untuned = f", untuned {usual:.3g} ms" if usual else ""
         yield f"{task.name}: best of {len(times)}, {times[best]:.3g} ms{untuned}: {_describe(task, best)}"
@@ -77,13 +76,12 @@ def _tasks(problem: Problem) -> list[plans.Task]:
     return [plans.Task(name, problem.geometry, DTYPES[problem.dtype]) for name in plans.PASSES]
 
 
-def _tensors(problem: Problem, name: str) -> tuple[torch.Tensor, ...]:
-    """A pass's operands, then a tensor like its result."""
+def _operands(problem: Problem, name: str) -> tuple[torch.Tensor, ...]:
     value, offset_mask, gradient = problem.value, problem.offset_mask, problem.output_gradient
     return {
-        "forward": (value, offset_mask, gradient),
-        "offset_gradient": (gradient, value, offset_mask, offset_mask),
-        "value_gradient": (gradient, offset_mask, value),
+        "forward": (value, offset_mask),
+        "offset_gradient": (gradient, value, offset_mask),
+        "value_gradient": (gradient, offset_mask),
     }[name]
 
 

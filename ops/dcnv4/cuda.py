@@ -1,5 +1,6 @@
 """The passes of DCNv4 on our CUDA kernels. Tensors are dense, aligned to 16 bytes and not empty."""
 
+from collections.abc import Callable, Sequence
 from math import prod
 
 import torch
@@ -25,50 +26,74 @@ def unsupported_reason(geometry: Geometry, dtype: torch.dtype, device: torch.dev
     return runtime.unsupported_reason(device)
 
 
-def forward(geometry: Geometry, value: Tensor, offset_mask: Tensor, output: Tensor, gpu: Gpu | None = None) -> None:
-    _run_chosen("forward", geometry, gpu, value, offset_mask, output)
+class Passes:
+    """The launches of one geometry, each bound when its pass first runs."""
+
+    def __init__(self, geometry: Geometry, dtype: torch.dtype, gpu: Gpu) -> None:
+        self._geometry, self._dtype, self._gpu = geometry, dtype, gpu
+        self._bound: dict[tuple[str, bool], Callable[..., Tensor]] = {}
+
+    def forward(self, value: Tensor, offset_mask: Tensor) -> Tensor:
+        return self._pass("forward")(value, offset_mask)
+
+    def backward(
+        self, grad_output: Tensor, value: Tensor, offset_mask: Tensor, needed: Sequence[bool]
+    ) -> tuple[Tensor | None, Tensor | None]:
+        grad_offset_mask = self._pass("offset_gradient")(grad_output, value, offset_mask) if needed[1] else None
+        return self._pass("value_gradient")(grad_output, offset_mask) if needed[0] else None, grad_offset_mask
+
+    def _pass(self, name: str) -> Callable[..., Tensor]:
+        repeatable = torch.are_deterministic_algorithms_enabled()
+        run = self._bound.get((name, repeatable))
+        if run is None:
+            task = Task(name, self._geometry, self._dtype)
+            # The tiling decides the order of sums, and repeatable results must not depend on what a cache holds.
+            tiling = (tilings if repeatable else tuned).choose(task, self._gpu.properties)
+            self._bound[name, repeatable] = run = bind(task, tiling, self._gpu, repeatable)
+        return run
 
 
-def backward(
-    geometry: Geometry,
-    grad_output: Tensor,
-    value: Tensor,
-    offset_mask: Tensor,
-    grad_value: Tensor | None,
-    grad_offset_mask: Tensor | None,
-    gpu: Gpu | None = None,
-) -> None:
-    if grad_offset_mask is not None:
-        _run_chosen("offset_gradient", geometry, gpu, grad_output, value, offset_mask, grad_offset_mask)
-    if grad_value is not None:
-        _run_chosen("value_gradient", geometry, gpu, grad_output, offset_mask, grad_value)
+def bind(task: Task, tiling: Tiling | None, gpu: Gpu, repeatable: bool = False) -> Callable[..., Tensor]:
+    """The pass as a function of its operands, which come in the order of the kernel's arguments."""
+    if task.name == "value_gradient":
+        return (_fixed_point_sums if repeatable else _floating_point_sums)(task, tiling, gpu)
+    shape = task.geometry.output_shape if task.name == "forward" else task.geometry.offset_mask_shape
+    launch, new_result = gpu.bind(plans.launch(task, tiling)), gpu.allocator(shape, task.dtype)
+
+    def run(*operands: Tensor) -> Tensor:
+        result = new_result()
+        launch(*operands, result)
+        return result
+
+    return run
 
 
-def run(task: Task, tiling: Tiling | None, gpu: Gpu, *tensors: Tensor) -> None:
-    """Fills the last tensor. They come in the order of the kernel's arguments."""
-    if task.name != "value_gradient":
-        gpu.launch(plans.launch(task, tiling), *tensors)
-        return
-    *operands, result = tensors
-    if torch.are_deterministic_algorithms_enabled():
-        sums, exponents = (result.new_zeros(result.shape, dtype=dtype) for dtype in (torch.int64, torch.int32))
-        for stage in (plans.EXPONENTS, plans.INTEGERS):
-            gpu.launch(plans.launch(task, tiling, stage), *operands, sums, exponents)
-        gpu.launch(plans.from_fixed_point(task.geometry, task.dtype), sums, exponents, result)
-    elif task.dtype.itemsize == 2:
-        sums = result.new_zeros(result.shape, dtype=torch.float32)
-        gpu.launch(plans.launch(task, tiling), *operands, sums, None)
-        result.copy_(sums)
-    else:
-        gpu.launch(plans.launch(task, tiling), *operands, result.zero_(), None)
+def _floating_point_sums(task: Task, tiling: Tiling | None, gpu: Gpu) -> Callable[[Tensor, Tensor], Tensor]:
+    launch, dtype = gpu.bind(plans.launch(task, tiling)), task.dtype
+    new_sums = gpu.allocator(task.geometry.value_shape, torch.promote_types(dtype, torch.float32))
+
+    def run(grad_output: Tensor, offset_mask: Tensor) -> Tensor:
+        sums = new_sums().zero_()
+        launch(grad_output, offset_mask, sums, None)
+        return sums.to(dtype=dtype)
+
+    return run
 
 
-def _run_chosen(name: str, geometry: Geometry, gpu: Gpu | None, *tensors: Tensor) -> None:
-    gpu = gpu or runtime.gpu_for(tensors[0].device)
-    task = Task(name, geometry, tensors[0].dtype)
-    # The tiling decides the order of sums, and repeatable results must not depend on what a cache holds.
-    choose = tilings.choose if torch.are_deterministic_algorithms_enabled() else tuned.choose
-    run(task, choose(task, gpu.properties), gpu, *tensors)
+def _fixed_point_sums(task: Task, tiling: Tiling | None, gpu: Gpu) -> Callable[[Tensor, Tensor], Tensor]:
+    stages = [gpu.bind(plans.launch(task, tiling, stage)) for stage in (plans.EXPONENTS, plans.INTEGERS)]
+    convert = gpu.bind(plans.from_fixed_point(task.geometry, task.dtype))
+    new_result = gpu.allocator(task.geometry.value_shape, task.dtype)
+
+    def run(grad_output: Tensor, offset_mask: Tensor) -> Tensor:
+        result = new_result()
+        sums, exponents = (torch.zeros_like(result, dtype=dtype) for dtype in (torch.int64, torch.int32))
+        for launch in stages:
+            launch(grad_output, offset_mask, sums, exponents)
+        convert(sums, exponents, result)
+        return result
+
+    return run
 
 
 __getattr__ = moves.attributes_of(__name__)

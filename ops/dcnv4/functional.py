@@ -43,20 +43,21 @@ def dcnv4(
     backend = backends.requested(backend)
     arguments.check_tensors(value, offset_mask)
     given = (kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
-    if torch.jit.is_tracing():
-        return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, "torch.jit.trace")
-    if is_transformed():
-        circumstance = "torch.func or forward-mode differentiation"
-        return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, circumstance)
-    if is_exporting() and backend != "custom" and not onnx_form.export.keeps_operator:
-        return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, "torch.export")
-    if is_compiling and backend == "torch":
-        backends.note_definition()
-        return _by_definition(value, offset_mask, arguments.checked_options(*given), backend, "torch.compile")
     if is_eager(value, offset_mask) and not value.is_meta:
         output = eager.dcnv4(value, offset_mask, given, backend)
     else:
-        output = operator.forward(value, offset_mask, *arguments.checked_options(*given), backend)
+        options = arguments.checked_options(*given)
+        if torch.jit.is_tracing():
+            return _by_definition(value, offset_mask, options, backend, "torch.jit.trace")
+        if is_transformed():
+            return _by_definition(value, offset_mask, options, backend, "torch.func or forward-mode differentiation")
+        if is_exporting() and backend != "custom" and not onnx_form.export.keeps_operator:
+            return _by_definition(value, offset_mask, options, backend, "torch.export")
+        if is_compiling and backend == "torch" and not is_exporting():
+            backends.note_definition()
+            output = _by_definition(value, offset_mask, options, backend, "torch.compile")
+        else:
+            output = operator.forward(value, offset_mask, *options, backend)
     return output if value.stride(3) <= 1 else _in_format_of(value, output)
 
 

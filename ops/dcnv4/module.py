@@ -16,11 +16,11 @@ from ..depthwise.arguments import check_options, check_rank
 from ..depthwise.module import DepthwiseConv2d
 from .arguments import checked_options, output_size, positive_count
 from .functional import dcnv4
-from .geometry import Options, padded_columns, point_count
+from .geometry import padded_columns, point_count
 
 
-def _sample(value: Tensor, offset_mask: Tensor, options: Options) -> Tensor:
-    kernel, stride, padding, dilation, groups, offset_scale, remove_center = options
+def _sample(value: Tensor, offset_mask: Tensor, settings: tuple) -> Tensor:
+    kernel, stride, padding, dilation, groups, offset_scale, remove_center = settings
     return dcnv4(
         *(value, offset_mask, kernel, stride, padding, dilation),
         groups=groups,
@@ -31,6 +31,19 @@ def _sample(value: Tensor, offset_mask: Tensor, options: Options) -> Tensor:
 
 def _on_channels_last(layer: nn.Module, x: Tensor) -> Tensor:
     return layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def _check_keeps_size(size: tuple[int, ...], settings: tuple) -> None:
+    kernel, stride, padding, dilation = settings[:4]
+    # A centred window keeps any size, which spares the usual layer the checks that `dcnv4` makes once anyway.
+    if type(kernel) is int and type(dilation) is int and stride == 1 and 2 * padding == dilation * (kernel - 1):
+        return
+    options = checked_options(*settings)
+    if output_size(size, options) != size:
+        raise InputError(
+            f"kernel_size {options.kernel}, stride {options.stride}, pad {options.padding} and dilation "
+            f"{options.dilation} must keep the size of the map; DeformableConv2d can change it"
+        )
 
 
 # `torch.fx` cannot follow tests of shapes, so it records each of these three as one call.
@@ -44,16 +57,12 @@ def _as_map(input: Tensor, shape: Sequence[int] | None, channels: int, *settings
         )
     if isinstance(shape, Number):
         raise InputError(f"shape must be (H, W), got {shape}")
-    tokens, options = input.shape[1], Options(*settings)
+    tokens = input.shape[1]
     size = (torch.sym_int(tokens**0.5),) * 2 if shape is None else tuple(shape)
     if len(size) != 2 or size[0] < 1 or size[0] * size[1] != tokens:
         raise InputError(f"shape must be the (H, W) of the input's {tokens} tokens, got {shape}")
-    if output_size(size, options) != size:
-        raise InputError(
-            f"kernel_size {options.kernel}, stride {options.stride}, pad {options.padding} and dilation "
-            f"{options.dilation} must keep the size of the map; DeformableConv2d can change it"
-        )
-    return input.unflatten(1, size)
+    _check_keeps_size(size, settings)
+    return torch.unflatten(input, 1, size)
 
 
 @torch.fx.wrap
@@ -118,7 +127,7 @@ class DCNv4(nn.Module):
         self.kernel_size, self.stride, self.pad, self.dilation = kernel_size, stride, pad, dilation
         self.offset_scale, self.remove_center, self.dw_kernel_size = offset_scale, remove_center, dw_kernel_size
         self.center_feature_scale, self.without_pointwise = center_feature_scale, without_pointwise
-        options = self._options()
+        options = checked_options(*self._settings())
 
         if dw_kernel_size is not None:
             self.offset_mask_dw = DepthwiseConv2d(channels, channels, dw_kernel_size, 1, dw_kernel_size // 2, **factory)
@@ -141,17 +150,16 @@ class DCNv4(nn.Module):
 
     _reset_parameters = reset_parameters  # the name by which the authors' models call it
 
-    def _options(self) -> Options:
-        window = (self.kernel_size, self.stride, self.pad, self.dilation)
-        return checked_options(*window, self.group, self.offset_scale, self.remove_center)
+    def _settings(self) -> tuple:
+        return self.kernel_size, self.stride, self.pad, self.dilation, self.group, self.offset_scale, self.remove_center
 
     def forward(self, input: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """`input` holds the tokens (N, H * W, C) of a map of this `shape`, row by row. `None` stands for a square."""
-        options = self._options()
-        x = _as_map(input, shape, self.channels, *options)
+        settings = self._settings()
+        x = _as_map(input, shape, self.channels, *settings)
         value = x if self.without_pointwise else self.value_proj(x)
         context = x if self.dw_kernel_size is None else _on_channels_last(self.offset_mask_dw, x)
-        y = _sample(value, self.offset_mask(context), options)
+        y = _sample(value, self.offset_mask(context), settings)
         if self.center_feature_scale:
             gate = F.linear(y, self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias).sigmoid()
             gate = gate.repeat_interleave(self.group_channels, -1)
@@ -230,7 +238,7 @@ class DeformableConv2d(nn.Module):
         context = _on_channels_last(self.offset_mask_dw, value)
         offset_mask = self.offset_mask(F.layer_norm(context, (self.offset_mask.in_features,)))
         window = (self.kernel_size, self.stride, self.padding, self.dilation)
-        output = self.output_proj(_sample(value, offset_mask, Options(*window, self.groups, self.offset_scale, False)))
+        output = self.output_proj(_sample(value, offset_mask, (*window, self.groups, self.offset_scale, False)))
         return _as_planes(output, input)
 
     def extra_repr(self) -> str:

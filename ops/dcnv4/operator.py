@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from ...errors import InputError, UnavailableError
-from .. import backends, modes
+from .. import backends, binding, modes
 from ..checks import check_alike
 from . import arguments
 from .dispatch import Sampling
@@ -34,20 +34,31 @@ forward = torch.ops.widekernel.dcnv4.default
 backward = torch.ops.widekernel.dcnv4_backward.default
 
 
-def _geometry(value: Tensor, offset_mask: Tensor, settings: tuple, grad_output: Tensor | None = None) -> Geometry:
+def _geometry(value: Tensor, offset_mask: Tensor, settings: tuple) -> Geometry:
     arguments.check_tensors(value, offset_mask)
     check_alike("value", value, "offset_mask", offset_mask)
+    return arguments.checked_geometry(value.shape, offset_mask.shape, arguments.checked_options(*settings[:-1]))
+
+
+def _check_grad_output(grad_output: Tensor, value: Tensor, geometry: Geometry) -> None:
     check_alike("value", value, "grad_output", grad_output)
-    geometry = arguments.checked_geometry(value.shape, offset_mask.shape, arguments.checked_options(*settings[:-1]))
-    if grad_output is not None and tuple(grad_output.shape) != geometry.output_shape:
+    if tuple(grad_output.shape) != geometry.output_shape:
         raise InputError(f"grad_output must have shape {geometry.output_shape}, got {tuple(grad_output.shape)}")
-    return geometry
 
 
-def _sampling(value: Tensor, offset_mask: Tensor, settings: tuple, grad_output: Tensor | None = None) -> Sampling:
+def _bind(operands: binding.Operands, settings: tuple) -> Sampling:
+    value, offset_mask = operands
+    return Sampling(
+        _geometry(value, offset_mask, settings), value.dtype, value.device, backends.requested(settings[-1])
+    )
+
+
+bindings = binding.Bindings(_bind)
+
+
+def _sampling(value: Tensor, offset_mask: Tensor, settings: tuple) -> Sampling:
     backends.hold_for_recomputation()  # for compiled code inside an eager checkpoint
-    geometry = _geometry(value, offset_mask, settings, grad_output)
-    return Sampling(geometry, value.dtype, value.device, backends.requested(settings[-1]))
+    return bindings((value, offset_mask), (*map(tuple, settings[:4]), *settings[4:]))
 
 
 def _run_forward(value: Tensor, offset_mask: Tensor, *settings: Any) -> Tensor:
@@ -59,12 +70,14 @@ def _fake_forward(value: Tensor, offset_mask: Tensor, *settings: Any) -> Tensor:
 
 
 def _run_backward(grad: Tensor, value: Tensor, offset_mask: Tensor, needed: Sequence[bool], *settings: Any) -> tuple:
-    gradients = _sampling(value, offset_mask, settings, grad).backward(grad, value, offset_mask, *needed)
+    sampling = _sampling(value, offset_mask, settings)
+    _check_grad_output(grad, value, sampling.geometry)
+    gradients = sampling.backward(grad, value, offset_mask, needed)
     return tuple(value.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
 
 def _fake_backward(grad: Tensor, value: Tensor, offset_mask: Tensor, needed: Sequence[bool], *settings: Any) -> tuple:
-    _geometry(value, offset_mask, settings, grad)
+    _check_grad_output(grad, value, _geometry(value, offset_mask, settings))
     return value.new_empty(value.shape if needed[0] else 0), value.new_empty(offset_mask.shape if needed[1] else 0)
 
 

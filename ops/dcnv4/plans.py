@@ -1,7 +1,6 @@
 """Which CUDA kernel runs a pass of DCNv4, and how it is launched. Nothing here needs a GPU."""
 
 import struct
-from functools import lru_cache
 from math import ceil, gcd, prod
 from pathlib import Path
 from typing import NamedTuple
@@ -59,7 +58,6 @@ class Tiling(NamedTuple):
         return 32 * ceil_div(self.height * self.width, 32)
 
 
-@lru_cache(maxsize=4096)
 def launch(task: Task, tiling: Tiling | None, stage: int = FLOATS) -> Launch:
     """Without a tiling, that of the direct kernel."""
     settings = {"stage": stage} if task.name == "value_gradient" else {}

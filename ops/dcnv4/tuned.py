@@ -1,7 +1,7 @@
 """The tilings that `widekernel bench --tune` found, in the kernel cache. Nothing is timed here."""
 
 import json
-from functools import cache, lru_cache
+from functools import cache
 
 from ..runtime import cache as disk
 from ..runtime import nvrtc
@@ -13,7 +13,6 @@ from .plans import Task, Tiling
 _NAME = "dcnv4-tiling"
 
 
-@lru_cache(maxsize=4096)
 def choose(task: Task, properties: GpuProperties) -> Tiling | None:
     """What was kept for this task and GPU, or else what follows from the shape."""
     entry = disk.find(_NAME, _key(task, properties))
@@ -27,7 +26,6 @@ def choose(task: Task, properties: GpuProperties) -> Tiling | None:
 
 def keep(task: Task, properties: GpuProperties, tiling: Tiling | None) -> None:
     disk.keep(_NAME, _key(task, properties), json.dumps(tiling).encode())
-    choose.cache_clear()
 
 
 def _key(task: Task, properties: GpuProperties) -> object:

@@ -22,6 +22,10 @@ def operand_roles(result: str) -> list[str]:
     return [role for role in ROLES if role != result]
 
 
+def pass_name(result: str) -> str:
+    return "forward" if result == "output" else f"{result}_gradient"
+
+
 def check_ranks(operands: Mapping[str, Any]) -> None:
     for role, tensor in operands.items():
         checks.check_four_axes(role, tensor, _AXES[role])
@@ -31,6 +35,14 @@ def check_alike(operands: Mapping[str, Tensor]) -> None:
     first, *others = operands.items()
     for other in others:
         checks.check_alike(*first, *other)
+
+
+def checked_shape(result: str, operands: Sequence[Tensor]) -> tuple[int, ...]:
+    """Makes all checks of a pass's operands, and gives the shape of its `result`."""
+    by_role = dict(zip(operand_roles(result), operands, strict=True))
+    check_ranks(by_role)
+    check_alike(by_role)
+    return result_shape(by_role)
 
 
 def result_shape(operands: Mapping[str, Tensor]) -> tuple[int, ...]:

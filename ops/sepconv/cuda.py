@@ -1,10 +1,9 @@
 """The four passes of separable convolution on our CUDA kernels.
 
-Tensors share one dtype, are not empty, and may have any strides. Each pass fills its last argument.
+Tensors share one dtype, are not empty, and may have any strides.
 """
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd
 
 import torch
@@ -41,17 +40,23 @@ def _alignment(tensor: Tensor) -> int:
     return gcd(16, tensor.data_ptr(), size * gcd(tensor.shape[3], *steps)) if column_step == 1 else size
 
 
-def _run(result: str, *tensors: Tensor, gpu: Gpu | None = None) -> None:
-    by_role = list(tensors[:3])
-    by_role.insert(ROLES.index(result), tensors[3])
-    gpu = gpu or runtime.gpu_for(tensors[3].device)
-    gpu.launch(plans.choose(result, describe(*by_role), gpu.properties), *by_role)
+def bind(role: str, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, gpu: Gpu) -> Callable[..., Tensor]:
+    """The pass that returns `role` in this shape, as a function of operands whose shapes and strides stay the same."""
+    new_result, place = gpu.allocator(shape, dtype, channels_last), ROLES.index(role)
+    launches: dict[tuple[int, int, int], Callable[..., None]] = {}  # by the operands' alignments
 
+    def run(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
+        result = new_result()
+        by_role = [first, second, third]
+        by_role.insert(place, result)
+        alignments = first.data_ptr() % 16, second.data_ptr() % 16, third.data_ptr() % 16
+        launch = launches.get(alignments)
+        if launch is None:
+            launches[alignments] = launch = gpu.bind(plans.choose(role, describe(*by_role), gpu.properties))
+        launch(*by_role)
+        return result
 
-forward = functools.partial(_run, "output")
-input_gradient = functools.partial(_run, "input")
-vertical_gradient = functools.partial(_run, "vertical")
-horizontal_gradient = functools.partial(_run, "horizontal")
+    return run
 
 
 __getattr__ = moves.attributes_of(__name__)

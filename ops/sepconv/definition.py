@@ -63,9 +63,16 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def _windows(input: Tensor, height: int, width: int) -> tuple[Tensor, ...]:
+def _windows(input: Tensor, height: int, width: int) -> list[Tensor]:
     """For each vertical tap i, a view whose [n, c, j, y, x] is input[n, c, y + i, x + j]."""
-    return _widened(input).contiguous().unfold(2, height, 1).unfold(3, width, 1).unbind(2)
+    input = _widened(input).contiguous()
+    if torch.compiler.is_compiling():  # `unfold` would tie the graph to one width
+        taps, columns = (torch.arange(count, device=input.device) for count in (input.shape[3] - width + 1, width))
+        shifted = input[..., taps[:, None] + columns].transpose(2, 3)
+    else:
+        shifted = input.unfold(3, width, 1).transpose(2, 3)
+    # Slices, since the gradient of a second `unfold` would hold all windows at once.
+    return [shifted[:, :, :, i : i + height] for i in range(input.shape[2] - height + 1)]
 
 
 def _row_sums(input: Tensor, horizontal: Tensor) -> Iterator[Tensor]:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from .. import backends
-from ..modes import autocast_if_enabled, is_transformed
+from .. import backends, layout
+from ..modes import autocast_if_enabled, is_eager, is_transformed
 from ..torch_internals import is_exporting
-from . import arguments, definition, operator
+from . import arguments, definition, eager, operator
 
 
 def sepconv(input: Tensor, vertical: Tensor, horizontal: Tensor, *, backend: str | None = None) -> Tensor:
@@ -24,13 +24,20 @@ def sepconv(input: Tensor, vertical: Tensor, horizontal: Tensor, *, backend: str
     backend = backends.requested(backend)
     operands = {"input": input, "vertical": vertical, "horizontal": horizontal}
     arguments.check_ranks(operands)
+    if is_eager(input, vertical, horizontal) and not input.is_meta:
+        return eager.sepconv(input, vertical, horizontal, backend)
     if torch.jit.is_tracing():
         return _by_definition(operands, backend, "torch.jit.trace")
     if is_transformed():
         return _by_definition(operands, backend, "torch.func or forward-mode differentiation")
     if is_exporting() and backend != "custom":
         return _by_definition(operands, backend, "torch.export")
-    return operator.forward(input, vertical, horizontal, operator.is_channels_last(input), backend)
+    channels_last = operator.is_channels_last(input)
+    if torch.compiler.is_compiling() and backend == "torch":
+        backends.note_definition()
+        output = _by_definition(operands, backend, "torch.compile")
+        return output.contiguous(memory_format=layout.memory_format(4, channels_last))
+    return operator.forward(input, vertical, horizontal, channels_last, backend)
 
 
 def _by_definition(operands: dict[str, Tensor], backend: str, circumstance: str) -> Tensor:

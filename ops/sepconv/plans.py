@@ -1,7 +1,6 @@
 """Which CUDA kernel runs a pass of separable convolution, and how it is launched. Nothing here needs a GPU."""
 
 import struct
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +43,6 @@ class Tiling(NamedTuple):
     ahead: int
 
 
-@lru_cache(maxsize=4096)
 def choose(result: str, problem: Problem, properties: GpuProperties) -> Launch:
     """The launch that writes `result`, one of `arguments.ROLES`."""
     if result == "input":

@@ -8,7 +8,7 @@ from emulator import GPUS, EmulatedGpu
 from widekernel import ops
 from widekernel.cli import bench
 from widekernel.cli.benchmarks import deformable, rows, tuning
-from widekernel.ops.dcnv4 import cuda, plans, tilings, tuned
+from widekernel.ops.dcnv4 import cuda, eager, plans, tilings, tuned
 from widekernel.ops.dcnv4.plans import Task, Tiling
 
 SMALL = rows.GROUPS["dcnv4"][1]._replace(shape=(3, 6, 7, 64))
@@ -30,9 +30,9 @@ def run(tmp_path, capsys):
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("WIDEKERNEL_CACHE_DIR", str(tmp_path / "cache"))
-    tuned.choose.cache_clear()
+    eager.unbind()
     yield tmp_path / "cache"
-    tuned.choose.cache_clear()
+    eager.unbind()
 
 
 def test_own_shape(run, device):
@@ -82,24 +82,24 @@ def test_bad_arguments(run, arguments, message):
 
 
 def test_the_fastest_right_candidate_is_kept(own_cache, monkeypatch):
-    real, wrong, ran = cuda.run, Tiling(2, 2, 2, 2), []
+    real, wrong, ran = cuda.bind, Tiling(2, 2, 2, 2), []
 
-    def run_unless_wrong(task, tiling, *arguments):
+    def bind_with_one_wrong(task, tiling, *arguments):
         ran.append(tiling)
-        if tiling != wrong:
-            real(task, tiling, *arguments)
+        run = real(task, FAST if tiling == wrong else tiling, *arguments)
+        return lambda *operands: run(*operands).mul_(2 if tiling == wrong else 1)
 
-    monkeypatch.setattr(cuda, "run", run_unless_wrong)
+    monkeypatch.setattr(cuda, "bind", bind_with_one_wrong)
     monkeypatch.setattr(tilings, "candidates", lambda task, properties: [SLOW, FAST, wrong])
     problem, faults = deformable.Problem(SMALL, "fp16", torch.device("cpu")), []
     lines = list(tuning.tune(problem, EmulatedGpu(H100), lambda work: {SLOW: 2, FAST: 1, wrong: 0}[ran[-1]], faults))
     assert len(lines) == len(faults) == 3 and all("3x7 pixels" in line for line in lines)
 
-    monkeypatch.setattr(cuda, "run", lambda task, tiling, *_: ran.append(tiling))
-    tensors = (problem.value, problem.offset_mask, problem.output_gradient)
-    cuda.forward(SMALL.geometry, *tensors, EmulatedGpu(H100))
+    monkeypatch.setattr(cuda, "bind", lambda task, tiling, *_: lambda *operands: ran.append(tiling))
+    passes = cuda.Passes(SMALL.geometry, torch.float16, EmulatedGpu(H100))
+    passes.forward(problem.value, problem.offset_mask)
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    cuda.forward(SMALL.geometry, *tensors, EmulatedGpu(H100))
+    passes.forward(problem.value, problem.offset_mask)
     assert ran[-2] == FAST != ran[-1]
 
 
@@ -115,7 +115,6 @@ def test_a_kept_tiling_holds_for_its_own_task_and_gpu_only(own_cache):
 
     (entry,) = own_cache.iterdir()
     entry.write_bytes(entry.read_bytes().replace(b"[3,", b"[4,"))
-    tuned.choose.cache_clear()
     assert tuned.choose(task, H100) == tilings.choose(task, H100)
 
 

@@ -81,12 +81,15 @@ class Trial(NamedTuple):
 
     def run(self, tensors, gpu):
         """Takes and gives CPU tensors."""
-        grad_value, grad_offset_mask, output = (gpu.empty(shape, self.dtype) for shape in self.shapes)
-        value, offset_mask, grad_output = (tensor.to(output.device) for tensor in tensors)
+        device = gpu.empty((1,), self.dtype).device
+        value, offset_mask, grad_output = (tensor.to(device) for tensor in tensors)
+        passes = cuda.Passes(self.geometry, self.dtype, gpu)
         with self.planned():
-            cuda.forward(self.geometry, value, offset_mask, output, gpu)
-            cuda.backward(self.geometry, grad_output, value, offset_mask, grad_value, grad_offset_mask, gpu)
-        return [result if result.is_meta else result.cpu() for result in (output, grad_value, grad_offset_mask)]
+            results = (
+                passes.forward(value, offset_mask),
+                *passes.backward(grad_output, value, offset_mask, (True, True)),
+            )
+        return [result if result.is_meta else result.cpu() for result in results]
 
     def launches(self):
         gpu = RecordingGpu(self.properties)

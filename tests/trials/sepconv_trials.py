@@ -37,8 +37,10 @@ class Trial(NamedTuple):
     def run(self, name, tensors, gpu):
         """Takes and gives CPU tensors."""
         *operands, like = (tensors[place] for place in PASSES[name])
-        result = gpu.empty(like.shape, self.dtype, self.layout == "channels last")
-        getattr(cuda, name)(*(LAYOUTS[self.layout](tensor.to(result.device)) for tensor in operands), result, gpu=gpu)
+        role = "output" if name == "forward" else name.removesuffix("_gradient")
+        run = cuda.bind(role, tuple(like.shape), self.dtype, self.layout == "channels last", gpu)
+        device = gpu.empty((1,), self.dtype).device
+        result = run(*(LAYOUTS[self.layout](tensor.to(device)) for tensor in operands))
         return result if result.is_meta else result.cpu()
 
     def launches(self):

@@ -19,6 +19,7 @@ from trials.dcnv4_trials import (
     TENTHS,
     TILED,
     Trial,
+    deterministic,
     exact,
     geometry_of,
     records,
@@ -26,6 +27,7 @@ from trials.dcnv4_trials import (
 from trials.dry_run import RecordingGpu
 from trials.trial import each
 from widekernel.ops.dcnv4 import cuda, plans, tilings
+from widekernel.ops.runtime.gpu import gpu_for
 
 FAMILIES = [HALF, SINGLE, PLAIN, HALF._replace(repeatable=True), PLAIN._replace(repeatable=True)]
 
@@ -152,11 +154,22 @@ def test_only_repeatable_sums_ignore_the_order_of_threads(trial, emulated):
     assert not torch.equal(*in_both_orders(trial._replace(repeatable=False)))
 
 
+def test_bound_passes_follow_the_deterministic_switch():
+    gpu = RecordingGpu(PLAIN.properties)
+    passes = cuda.Passes(PLAIN.geometry, PLAIN.dtype, gpu)
+    value, offset_mask, grad_output = (gpu.empty(shape, PLAIN.dtype) for shape in PLAIN.shapes)
+    for repeatable in (False, True, False):
+        gpu.launches.clear()
+        with deterministic(repeatable):
+            passes.backward(grad_output, value, offset_mask, (True, False))
+        assert gpu.launches == PLAIN._replace(repeatable=repeatable).launches()[2:]
+
+
 def test_only_the_gradients_asked_for_are_launched():
     value, offset_mask, grad_output = (torch.empty(shape, device="meta") for shape in PLAIN.shapes)
-    for name, results in (("value_gradient", (value, None)), ("offset_gradient", (None, offset_mask))):
+    for name, needed in (("value_gradient", (True, False)), ("offset_gradient", (False, True))):
         gpu = RecordingGpu(PLAIN.properties)
-        cuda.backward(PLAIN.geometry, grad_output, value, offset_mask, *results, gpu)
+        cuda.Passes(PLAIN.geometry, PLAIN.dtype, gpu).backward(grad_output, value, offset_mask, needed)
         assert [launch.variant.source for launch in gpu.launches] == [plans.source("direct", name)]
 
 
@@ -202,9 +215,8 @@ def test_more_elements_than_32_bits_count(channels):
     value, offset_mask, grad_output = (tensor.cuda().repeat(geometry.batch, 1, 1, 1) for tensor in tensors)
     for tensor in (value, offset_mask, grad_output):
         tensor[:-1] = 0  # so that an index that wraps around reads something else
-    results = [torch.full_like(tensor, math.nan) for tensor in (grad_output, value, offset_mask)]
-    cuda.forward(geometry, value, offset_mask, results[0])
-    cuda.backward(geometry, grad_output, value, offset_mask, *results[1:])
+    passes = cuda.Passes(geometry, one.dtype, gpu_for(value.device))
+    results = passes.forward(value, offset_mask), *passes.backward(grad_output, value, offset_mask, (True, True))
     for name, result, want in zip(RESULTS, results, exact(one.geometry, tensors), strict=True):
         assert_close_to_exact(result[-1:].cpu(), want, one.dtype, name)
         assert not result[:-1].any(), name

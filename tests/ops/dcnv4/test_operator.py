@@ -27,10 +27,10 @@ def backend(request):
 @pytest.fixture
 def notices(caplog):
     backends.notify_once.cache_clear()
-    eager._checked_call.cache_clear()
+    eager.unbind()
     with caplog.at_level(logging.WARNING):
         yield caplog
-    eager._checked_call.cache_clear()
+    eager.unbind()
 
 
 def check(tensors, function=sample, case=SMALL, **options):
@@ -192,6 +192,21 @@ def test_one_compiled_graph_serves_other_sizes(backend, device):
         with torch.compiler.set_stance("fail_on_recompile"):
             check(draw(second, device=device), compiled, second, **second.options)
     assert ran == {backend}
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_compiled_under_backend_torch_the_graph_holds_only_pytorch(channels_last):
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(sample, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    tensors = draw(SMALL)
+    if channels_last:
+        tensors[0] = tensors[0].contiguous(memory_format=torch.channels_last)
+    for _ in range(2):  # the second call runs no Python of the operator
+        with ops.use_backend("torch"), ops.record_backends() as ran:
+            output = check(tensors, compiled)[0]
+        assert ran == {"torch"} and output.stride() == sample(*tensors[:2]).stride()
+    assert len(graphs) == 1 and "widekernel" not in graphs[0].code
 
 
 @pytest.mark.gpu

@@ -10,8 +10,10 @@ from accuracy import assert_close_to_exact
 from emulator import GPUS
 from emulator.gpu import limit_exceeded
 from sepconv_cases import LAYOUTS, exact
+from trials.dry_run import RecordingGpu
 from trials.sepconv_trials import BANDED, DIRECT, PASSES, SEPCONV, TILED, Trial
 from trials.trial import each
+from widekernel.ops.sepconv import cuda
 
 
 def assert_matches_float64(trial, tensors, *gpus):
@@ -40,6 +42,16 @@ def test_the_banded_trials_take_every_vector_and_strip():
     settings = [dict(trial.launches()[0].variant.settings) for trial in BANDED]
     taken = [{each[name] for each in settings} for name in ("FILTER_VECTOR", "INPUT_VECTOR", "WARPS")]
     assert taken == [{1, 2, 8}, {1, 2}, {4, 8}]
+
+
+def test_a_bound_pass_follows_the_alignment_of_each_call():
+    trial = BANDED[0]
+    gpu, (input, vertical, horizontal, output) = RecordingGpu(trial.properties), trial.tensors()
+    run = cuda.bind("output", output.shape, trial.dtype, False, gpu)
+    shifted = vertical.new_empty(vertical.numel() + 1)[1:].view_as(vertical)
+    for filters in (vertical, shifted, vertical):
+        run(input, filters, horizontal)
+    assert [dict(launch.variant.settings)["FILTER_VECTOR"] for launch in gpu.launches] == [8, 1, 8]
 
 
 @each([trial for trial in SEPCONV if trial.case[4:] in ((51, 51), (3, 70))])

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from widekernel import ops
 from widekernel.ops import backends
-from widekernel.ops.sepconv import cpu, definition, dispatch
+from widekernel.ops.sepconv import cpu, definition, dispatch, eager
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 # batch, channels, height, width, vertical taps, horizontal taps
@@ -212,8 +212,12 @@ def test_wrong_argument_is_named_and_the_next_call_works(operand, spoil, error, 
 @pytest.fixture
 def notices(caplog):
     backends.notify_once.cache_clear()
+    eager.bindings.clear()
+    dispatch.bindings.clear()
     with caplog.at_level(logging.WARNING):
         yield caplog
+    eager.bindings.clear()
+    dispatch.bindings.clear()
 
 
 @pytest.mark.parametrize(
@@ -282,8 +286,24 @@ def test_one_compiled_graph_serves_other_sizes(backend, device):
     with ops.use_backend(backend), ops.record_backends() as ran:
         check(draw(SMALL, device=device), compiled)
         with torch.compiler.set_stance("fail_on_recompile"):
-            check(draw((3, 2, 9, 11, 4, 7), device=device), compiled)
+            taps = (4, 7) if backend == "custom" else SMALL[4:]  # the definition unrolls its loop over taps
+            check(draw((3, 2, 9, 11, *taps), device=device), compiled)
     assert ran == {backend}
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_compiled_under_backend_torch_the_graph_holds_only_pytorch(channels_last):
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(ops.sepconv, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    tensors = draw(SMALL)
+    if channels_last:
+        tensors[0] = tensors[0].contiguous(memory_format=torch.channels_last)
+    for _ in range(2):  # the second call runs no Python of the operator
+        with ops.use_backend("torch"), ops.record_backends() as ran:
+            output = check(tensors, compiled)[0]
+        assert ran == {"torch"} and output.stride() == ops.sepconv(*tensors[:3]).stride()
+    assert len(graphs) == 1 and "widekernel" not in graphs[0].code
 
 
 @pytest.mark.gpu
