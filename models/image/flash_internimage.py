@@ -163,7 +163,7 @@ class FlashInternImage(StagedClassifier):
             conv2=nn.Conv2d(widths[0] // 2, widths[0], 3, 2, 1, **factory),
             norm2=_norm_2d(widths[0], **factory),
         )
-        all_rates = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
+        all_rates: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         self.levels = nn.ModuleList(
             Level([block(width, rate) for rate in rates], width, next_width, **factory)
             for width, next_width, rates in zip(widths, [*widths[1:], None], all_rates, strict=True)

@@ -206,7 +206,7 @@ class RepLKNet(StagedClassifier):
         self.stem = _stem(in_chans, widths[0], small_images, **factory)
         self.stages = nn.ModuleList()
         self.transitions = nn.ModuleList()
-        all_rates = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
+        all_rates: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         for index, (width, kernel_size, rates) in enumerate(zip(widths, kernel_sizes, all_rates, strict=True)):
             if index > 0:
                 self.transitions.append(_transition(widths[index - 1], width, small_images, **factory))

@@ -111,7 +111,7 @@ class SLaK(ConvNeXtLayout):
 
         stem = nn.Sequential(nn.Conv2d(in_chans, widths[0], 4, 4, **factory), norm(widths[0]))
         halvings = [nn.Sequential(norm(old), nn.Conv2d(old, new, 2, 2, **factory)) for old, new in pairwise(widths)]
-        all_rates = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
+        all_rates: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         stages = [
             [Block(width, length, layer_scale, rate, **factory) for rate in rates]
             for width, length, rates in zip(widths, kernel_sizes, all_rates, strict=True)

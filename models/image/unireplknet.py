@@ -196,11 +196,10 @@ class UniRepLKNet(ConvNeXtLayout):
         stem = nn.Sequential(*halving(in_chans, widths[0] // 2), nn.GELU(), *halving(widths[0] // 2, widths[0]))
         halvings = [nn.Sequential(*halving(old, new)) for old, new in pairwise(widths)]
         patterns = [(sizes,) if isinstance(sizes, int) else sizes for sizes in kernel_sizes]
+        all_rates: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         stages = [
             [Block(width, sizes[index % len(sizes)], layer_scale, rate, **factory) for index, rate in enumerate(rates)]
-            for width, sizes, rates in zip(
-                widths, patterns, calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True), strict=True
-            )
+            for width, sizes, rates in zip(widths, patterns, all_rates, strict=True)
         ]
         super().__init__(widths, [stem, *halvings], stages, num_classes, in_chans, global_pool, drop_rate, **factory)
 

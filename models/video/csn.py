@@ -65,9 +65,8 @@ class CSN(ClipResNet):
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         old = widths[0] // REDUCTION
         stem, stages = Stem(in_chans, old, **factory), []
-        for index, (first_rate, *rates) in enumerate(
-            calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
-        ):
+        all_rates: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
+        for index, (first_rate, *rates) in enumerate(all_rates):
             width = widths[index]
             first = _block(old, width, 2 if index else 1, first_rate, **factory)
             stages.append(Stage([first, *(_block(width, width, 1, rate, **factory) for rate in rates)]))

@@ -112,7 +112,7 @@ class X3D(ClipResNet):
         check_stages(widths=widths, depths=depths)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         stem = Stem(in_chans, widths[0], **factory)
-        all_rates = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
+        all_rates: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
         stages = [
             Stage(_block(old, width, position, rate, **factory) for position, rate in enumerate(rates))
             for old, width, rates in zip([widths[0], *widths[:-1]], widths, all_rates, strict=True)
