@@ -18,6 +18,8 @@ PATHS = {
     "backward_id": "_C._current_graph_task_id",
     "cudnn_enabled": "_C._get_cudnn_enabled",
     "dispatch_mode_count": "_C._len_torch_dispatch_stack",
+    "dynamo_config": "_dynamo.config",
+    "foreach_lerp_": "_foreach_lerp_",
     "foreach_mul": "_foreach_mul",
     "has_storage": "_C._has_storage",
     "is_forward_ad_enabled": "_C._is_fwd_grad_enabled",
@@ -30,8 +32,10 @@ PATHS = {
 }
 # Only builds with CUDA have these.
 CUDA_PATHS = {
+    "clear_cublas_workspaces": "_C._cuda_clearCublasWorkspaces",
     "current_raw_stream": "_C._cuda_getCurrentRawStream",
     "end_allocating_to_pool": "_C._cuda_endAllocateToPool",
+    "sleep_cycles": "cuda._sleep",
 }
 
 

@@ -100,3 +100,20 @@ def _signal_at_step_4(group, number, config):
 
     Classification.compute_loss = signalling
     return _train_one_rank(config)
+
+
+def signal_second_rank_in_the_last_validation(config):
+    score_batch = Classification.score_batch
+
+    def signalling(task, batch):
+        if (task.global_step, task.global_rank) == (6, 1):
+            signal.raise_signal(signal.SIGTERM)
+        return score_batch(task, batch)
+
+    Classification.score_batch = signalling
+    return _train_one_rank(config)
+
+
+def fail_on_second_rank(config):
+    if os.environ["RANK"] == "1":
+        raise ValueError("planted")

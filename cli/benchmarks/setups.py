@@ -8,6 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import distributed, nn
 
+from ...ops import torch_internals
+
 Result = TypeVar("Result")
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
@@ -58,7 +60,7 @@ def _has_several_layers(module: nn.Module) -> bool:
 def compiling_every_version() -> AbstractContextManager[object]:
     """After eight versions of one function, PyTorch would run the next ones uncompiled."""
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), _COMPILED_VERSIONS)
-    return torch._dynamo.config.patch({**limits, "fail_on_recompile_limit_hit": True})
+    return torch_internals.dynamo_config.patch({**limits, "fail_on_recompile_limit_hit": True})
 
 
 @contextmanager
@@ -76,7 +78,7 @@ def release_gpu_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-        torch._C._cuda_clearCublasWorkspaces()  # each capture's stream has left one
+        torch_internals.clear_cublas_workspaces()  # each capture's stream has left one
         torch.cuda.empty_cache()
 
 

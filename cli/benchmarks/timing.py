@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...ops import torch_internals
 from .cells import Measurement
 
 Work = Callable[[], object]
@@ -142,7 +143,7 @@ def _repeats(seconds_each: float, budget_seconds: float) -> int:
 def _run_batch(work: Work, flush: torch.Tensor, runs: int, lead_seconds: float) -> _Batch:
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
     was_late = []
-    torch.cuda._sleep(int(lead_seconds * _cycles_per_second(flush.device)))
+    torch_internals.sleep_cycles(int(lead_seconds * _cycles_per_second(flush.device)))
     began = time.perf_counter()
     for start, end in events:
         flush.zero_()
@@ -160,5 +161,5 @@ def _run_batch(work: Work, flush: torch.Tensor, runs: int, lead_seconds: float) 
 @functools.cache
 def _cycles_per_second(device: torch.device) -> float:
     cycles = 10**7
-    torch.cuda._sleep(cycles)  # loads the kernel and wakes the GPU
-    return cycles / wall_seconds(lambda: torch.cuda._sleep(cycles), device)
+    torch_internals.sleep_cycles(cycles)  # loads the kernel and wakes the GPU
+    return cycles / wall_seconds(lambda: torch_internals.sleep_cycles(cycles), device)

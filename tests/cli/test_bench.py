@@ -265,7 +265,8 @@ class SimulatedQueue:
                 return 1e3 * (end.reached - self.reached)
 
         flush = SimpleNamespace(zero_=lambda: self.launch(90e-6), device=None)
-        cuda = SimpleNamespace(Event=Event, _sleep=lambda cycles: self.launch(cycles / 1e9), synchronize=self.wait)
+        cuda = SimpleNamespace(Event=Event, synchronize=self.wait)
+        monkeypatch.setattr(timing.torch_internals, "sleep_cycles", lambda cycles: self.launch(cycles / 1e9))
         monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=cuda, empty=lambda *_, **__: flush, int32=None))
         monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: self.host))
         monkeypatch.setattr(timing, "_cycles_per_second", lambda device: 1e9)

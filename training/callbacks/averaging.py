@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 
+from ...ops import torch_internals
 from ..engine.loaders import Batch
 from ..tasks.task import Task
 
@@ -36,7 +37,7 @@ class WeightAverage(Callback):
             self._step = trainer.global_step
             # The warm-up: early on the average spans about a tenth of the steps so far, so short runs gain too.
             decay = min(self.decay, self._step / (self._step + 9))
-            torch._foreach_lerp_(*self._pairs, 1 - decay)
+            torch_internals.foreach_lerp_(*self._pairs, 1 - decay)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._swap()

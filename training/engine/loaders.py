@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from ...errors import InputError
 from ...media.terminal import printable
+from ...ops import torch_internals
 from ..config.schema import LoaderConfig
 from ..errors import USER_ERRORS
 from .seeding import seed_batch, seed_host
@@ -237,7 +237,7 @@ class Loaders(LightningDataModule):
 
     def _pick(self, plan: list[Draws], device: torch.device) -> Iterator[Batch]:
         assert self.train_set is not None
-        count = self.period or len(self.train_set)
+        count, tree_map = self.period or len(self.train_set), torch_internals.pytree.tree_map
         if self._preloaded is None:
             everything = self._read(ordered_draws(count, self.config.batch_size), training=True)
             # Copies, since each tensor from a worker holds a file descriptor.
@@ -254,7 +254,7 @@ def _check_preload_size(samples: Samples) -> None:
     if isinstance(first, Exception):
         raise first
     count = getattr(samples, "period", None) or len(samples)
-    size = count * sum(part.nbytes for part in tree_leaves(first[0]))
+    size = count * sum(part.nbytes for part in torch_internals.pytree.tree_leaves(first[0]))
     if size > PRELOAD_LIMIT:
         raise InputError(
             f"augmentation.preload=true would keep {size / 2**30:.1f} GiB on the device, "

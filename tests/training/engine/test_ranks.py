@@ -5,7 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from training_runs import QUIET, assert_same_run, logged, lose_second_rank_at_step_4, saved, weights
+from training_runs import (
+    QUIET,
+    assert_same_run,
+    fail_on_second_rank,
+    logged,
+    lose_second_rank_at_step_4,
+    saved,
+    signal_second_rank_in_the_last_validation,
+    weights,
+)
 from widekernel.cli.main import main
 from widekernel.training.config.overrides import split_overrides
 from widekernel.training.engine import ranks
@@ -62,6 +71,20 @@ def test_a_dead_rank_stops_the_run_which_then_resumes_exactly(two_ranks, unbroke
     assert "trainer.devices=2" in refusal("train", *settings, "trainer.devices=1")
     train(settings)
     assert_same_run("run", unbroken)
+
+
+def test_a_signal_to_one_rank_stops_all_and_the_validation_is_made_up_for(two_ranks, unbroken):
+    settings = [*two_ranks, "output_dir=run", "resume=true"]
+    with pytest.raises(InterruptedError, match="stopped by SIGTERM; step 6 is saved"):
+        ranks.run_on_ranks(signal_second_rank_in_the_last_validation, configure_training(split_overrides(settings)))
+    assert saved("run")["unvalidated"]
+    train(settings)
+    assert_same_run("run", unbroken)
+
+
+def test_a_bug_on_a_rank_keeps_its_traceback(two_ranks):
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=r"(?s)in fail_on_second_rank.*planted"):
+        ranks.run_on_ranks(fail_on_second_rank, configure_training(split_overrides(two_ranks)))
 
 
 def test_a_refusal_on_the_ranks_is_one_line(two_ranks, unbroken, refusal):
