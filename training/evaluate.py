@@ -1,7 +1,6 @@
 """Scores a checkpoint. Training ends with the same code, so both give the same metrics."""
 
 import logging
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +8,17 @@ from ..errors import InputError
 from ..models import read_checkpoint
 from ..models.video.clips import takes_clips
 from ..ops import record_backends, use_backend
+from .callbacks.timing import ScoringTimer
 from .config.overrides import compose, parse_path, split_overrides, to_yaml
 from .config.schema import EvalConfig, TrainConfig, TrainerConfig
 from .engine.loaders import Loaders
-from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks
+from .engine.peak_memory import peak_bytes, reset_peak
+from .engine.ranks import gather, is_first_rank, on_first_rank, run_on_ranks
 from .engine.run_folder import RunFolder
 from .engine.run_log import run_log
 from .engine.stopping import StopRequest
 from .engine.trainer import build_trainer, explaining_lost_workers
+from .sweep_table import rounded
 from .tasks.registry import find_data_config, find_task
 from .tasks.task import Task
 
@@ -30,12 +32,14 @@ def evaluate(arguments: Sequence[str]) -> dict[str, Any]:
 
 def score(task: Task, loaders: Loaders, settings: TrainerConfig) -> dict[str, Any]:
     """Run the task's model over the validation split."""
-    stop = StopRequest(deferred=False)
-    trainer = build_trainer(settings, logger=False, enable_checkpointing=False, callbacks=[stop])
-    start = time.perf_counter()
+    stop, timer = StopRequest(deferred=False), ScoringTimer()
+    trainer = build_trainer(settings, logger=False, enable_checkpointing=False, callbacks=[stop, timer])
     with explaining_lost_workers(), stop.listening():
         trainer.validate(task, datamodule=loaders, verbose=False)
-    metrics = task.scores | {"samples_per_second": task.scores["samples"] / (time.perf_counter() - start)}
+    rates, startups = zip(*gather(trainer, timer.pace), strict=True)
+    metrics = task.scores | {"samples_per_second": sum(rates), "startup_seconds": max(startups)}
+    if peak := max(gather(trainer, peak_bytes(trainer.strategy.root_device) or 0)):
+        metrics["peak_memory_bytes"] = peak
     return metrics | ({"unreadable": len(loaders.unreadable)} if loaders.unreadable else {})
 
 
@@ -43,12 +47,19 @@ def report(task: Task, metrics: dict[str, Any], folder: RunFolder | None) -> Non
     task.report_details(folder)
     if "unreadable" in metrics:
         logger.warning("unreadable samples, named above and left out: %d", metrics["unreadable"])
-    rate = metrics["samples_per_second"]
+    if "steady_train_samples_per_second" in metrics:
+        logger.info(
+            "trained at %s samples/s after %.1f s of start-up, with %s",
+            rounded(metrics["steady_train_samples_per_second"]),
+            metrics["train_startup_seconds"],
+            ", ".join(metrics["step_settings"]),
+        )
     logger.info(
-        "%s on %d samples, %s samples/s; backends: %s",
+        "%s on %d samples, %s samples/s after %.1f s of start-up; backends: %s",
         ", ".join(f"{name} {value:.4f}" for name, value in task.scores.items() if name != "samples"),
         metrics["samples"],
-        f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}",  # a CPU takes seconds for a video
+        rounded(metrics["samples_per_second"]),
+        metrics["startup_seconds"],
         ", ".join(metrics["backends"]) or "none",
     )
     if folder:
@@ -58,6 +69,7 @@ def report(task: Task, metrics: dict[str, Any], folder: RunFolder | None) -> Non
 
 def _evaluate_one_rank(config: EvalConfig) -> dict[str, Any]:
     with run_log(silent=not is_first_rank()) as log_to, use_backend(config.backend), record_backends() as backends:
+        reset_peak()
         # Check the settings before claiming the folder, so that a corrected command can reuse it.
         kind = find_task(config.task)
         setup = kind.set_up_scoring(config, read_checkpoint(config.checkpoint) if config.checkpoint else None)

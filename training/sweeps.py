@@ -1,8 +1,8 @@
 """Trains once for each combination of the values in a Hydra sweep, such as `optimizer.lr=1e-3,3e-3 seed=range(3)`."""
 
 import itertools
-import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,6 +12,8 @@ from ..errors import InputError
 from ..media.terminal import show
 from .config.overrides import is_path_key, parse_path, split_overrides
 from .engine.ranks import is_first_rank
+from .engine.run_folder import make_dated_folder
+from .sweep_table import Result, format_table, write_table
 from .tasks.registry import find_task
 from .train import configure_training, run_training
 
@@ -26,19 +28,24 @@ def sweep(arguments: Sequence[str]) -> list[dict[str, Any]]:
     if len(combinations) > MAX_JOBS:
         raise InputError(f"the sweep over {', '.join(choices)} has more than {MAX_JOBS} jobs")
     jobs = [dict(zip(choices, values, strict=True)) for values in combinations]
-    parent = parse_path("output_dir", overrides.get("output_dir", "null"))
     # A mistake in the last job's settings shows before the first one runs.
-    configs = [
-        configure_training(overrides | job | ({"output_dir": os.path.join(parent, str(number))} if parent else {}))
-        for number, job in enumerate(jobs)
-    ]
-    results = [run_training(config) for config in configs]
-    if is_first_rank():
-        for number, (job, config, metrics) in enumerate(zip(jobs, configs, results, strict=True)):
-            monitor = find_task(config.task).monitor
-            settings = "".join(f" {key}={value}" for key, value in job.items())
-            show(f"job {number}: {monitor} {metrics[monitor]:.4f} {settings}")
-    return results
+    configs = [configure_training(overrides | job) for job in jobs]
+    named = parse_path("output_dir", overrides.get("output_dir", "null"))
+    parent = Path(named) if named else make_dated_folder() if is_first_rank() else Path()
+    table = parent / "sweep.csv"
+    if is_first_rank() and table.exists() and not any(config.resume for config in configs):
+        raise FileExistsError(f"output_dir {parent} already holds a sweep; choose another, or add resume=true")
+    results = []
+    try:
+        for number, (job, config) in enumerate(zip(jobs, configs, strict=True)):
+            config.output_dir = str(parent / str(number))
+            results.append(Result(str(number), job, find_task(config.task).monitor, run_training(config)))
+    finally:
+        if results and is_first_rank():
+            show(f"\n{format_table(results)}")
+            write_table(table, results)
+            show(f"wrote {table}")
+    return [result.metrics for result in results]
 
 
 def _swept_values(key: str, value: str) -> list[str]:

@@ -17,10 +17,12 @@ from ..ops import record_backends, use_backend
 from .callbacks.averaging import WeightAverage
 from .callbacks.checkpointing import AtomicCheckpointIO, KeepBestAndLast, awaits_validation, record_validation
 from .callbacks.progress import Progress
+from .callbacks.timing import TrainingTimer
 from .config.overrides import compose, split_overrides, to_yaml
 from .config.schema import TrainConfig
 from .engine.loaders import Loaders, training_batch_count
 from .engine.optimization import check_optimizer, prepare_model
+from .engine.peak_memory import reset_peak
 from .engine.ranks import is_first_rank, on_first_rank, run_on_ranks, uses_cuda
 from .engine.resuming import KeepPosition, check_position, check_same_classes, checkpoint_to_resume, read_last
 from .engine.run_folder import RunFolder
@@ -33,6 +35,14 @@ from .tasks.registry import find_task
 from .tasks.task import Task
 
 logger = logging.getLogger(__name__)
+
+_OF_TRAINING = (
+    "train_samples_per_second",
+    "steady_train_samples_per_second",
+    "train_startup_seconds",
+    "step_settings",
+    "peak_memory_bytes",
+)
 
 
 def train(arguments: Sequence[str]) -> dict[str, Any]:
@@ -68,12 +78,13 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
         explaining_lost_workers(),
         ExitStack() as held,
     ):
+        reset_peak()
         # Check the settings before claiming the folder, so that a corrected command can reuse it.
         named_folder = config.output_dir is not None
         resume_from = checkpoint_to_resume(config)
         task, loaders, unscored = _set_up(config, resume_from)
         trainer = build_trainer(config.trainer, logger=False)
-        folder = on_first_rank(trainer, lambda: _claim_folder(config, held))
+        folder, finished = on_first_rank(trainer, lambda: _claim_folder(config, held))
         if is_first_rank():
             log_to(folder.log)
 
@@ -92,6 +103,8 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
             logger.debug("stopped by a signal; %s", advice)
             raise Stopped(stop.number, advice) from None
         metrics = scores | {"backends": sorted(backends)} | metrics
+        if finished.get("step") == metrics["step"] and "step_settings" not in metrics:  # nothing was left to train
+            metrics |= {key: finished[key] for key in _OF_TRAINING if key in finished}
         if is_first_rank():
             report(best, metrics, folder)
     return metrics
@@ -132,23 +145,25 @@ def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loader
     return task(setup.model, setup.description, config), loaders, unscored
 
 
-def _claim_folder(config: TrainConfig, held: ExitStack) -> RunFolder:
+def _claim_folder(config: TrainConfig, held: ExitStack) -> tuple[RunFolder, dict[str, Any]]:
+    """Also returns the metrics of a run that had finished there."""
     folder = RunFolder.claim(config.output_dir, resume=config.resume)
     held.enter_context(folder.locked())
     config.output_dir = str(folder.path)
     folder.write_config(to_yaml(config))
+    finished = folder.read_metrics()
     folder.metrics.unlink(missing_ok=True)  # it would soon describe a replaced checkpoint
-    return folder
+    return folder, finished
 
 
 def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | None) -> dict[str, Any]:
     config = task.config
     assert config is not None
-    progress = Progress(config.trainer)
+    progress, timer = Progress(config.trainer), TrainingTimer(config.trainer.log_every_n_steps)
     average = WeightAverage(config.optimizer.ema_decay) if config.optimizer.ema_decay else None
     stop = StopRequest(deferred=True)
     keeper = KeepBestAndLast(folder, progress, average, stop)
-    callbacks: list[Callback] = [stop, progress, KeepPosition(loaders), *filter(None, [average]), keeper]
+    callbacks: list[Callback] = [stop, progress, timer, KeepPosition(loaders), *filter(None, [average]), keeper]
     # The step limit stays with `Progress`. Given one, Lightning skips the start-of-epoch hooks on resuming.
     trainer = build_trainer(
         config.trainer,
@@ -165,11 +180,13 @@ def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | No
     with stop.listening():
         trainer.fit(task, datamodule=loaders, ckpt_path=resume_from, weights_only=True)
 
-    metrics = {"step": keeper.best.get("step")}
-    if loaders.drawn_samples:
-        metrics["train_samples_per_second"] = trainer.world_size * loaders.drawn_samples / progress.training_seconds
-    if progress.steady_rate is not None:
-        metrics["steady_train_samples_per_second"] = trainer.world_size * progress.steady_rate
+    metrics: dict[str, Any] = {"step": keeper.best.get("step")}
+    if (stopwatch := timer.stopwatch).samples:
+        metrics["train_samples_per_second"] = trainer.world_size * stopwatch.samples / stopwatch.seconds
+        metrics["step_settings"] = task.step_settings
+    if rate := stopwatch.steady_rate():
+        metrics["steady_train_samples_per_second"] = trainer.world_size * rate
+        metrics["train_startup_seconds"] = stopwatch.pace(rate).startup_seconds
     return metrics
 
 

@@ -1,7 +1,6 @@
-"""Follows a run's steps: checks and logs the loss, times the training, and stops at the step limit."""
+"""Follows a run's steps: checks and logs the loss, and stops at the step limit."""
 
 import math
-import time
 from typing import Any
 
 import torch
@@ -19,29 +18,15 @@ class Progress(Callback):
 
     def __init__(self, config: FitConfig) -> None:
         self.config = config
-        self.training_seconds = 0.0
         self.stepped = False  # whether the latest batch ended with an update, as against accumulating
         self._step = 0
         self._unread: list[tuple[int, Tensor]] = []
-        self._marks: list[tuple[int, float]] = []  # samples and seconds so far, whenever the device had caught up
-
-    @property
-    def steady_rate(self) -> float | None:
-        """Samples a second on this rank over the second half of its steps, if the loss was read twice or more.
-
-        Skipping only the first steps would inflate the rate, since the workers prefetch batches while those compile.
-        """
-        if len(self._marks) < 2:
-            return None
-        (samples_before, start), (samples, end) = self._marks[len(self._marks) // 2 - 1], self._marks[-1]
-        return (samples - samples_before) / (end - start)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
         self._stop_at_step_limit(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._clock = time.perf_counter()
         if trainer.current_epoch + 1 == self.config.max_epochs:
             trainer.check_val_every_n_epoch = 1
 
@@ -52,14 +37,8 @@ class Progress(Callback):
         self.stepped, self._step = trainer.global_step > self._step, trainer.global_step
         self._stop_at_step_limit(trainer)
         on_schedule = self.stepped and self._step % self.config.log_every_n_steps == 0
-        if reads := on_schedule or trainer.is_last_batch or trainer.should_stop:
+        if on_schedule or trainer.is_last_batch or trainer.should_stop:
             self.read_losses(trainer)
-        now = time.perf_counter()
-        self.training_seconds += now - self._clock
-        self._clock = now
-        if reads:
-            assert isinstance(pl_module, Task)
-            self._marks.append((pl_module.loaders.drawn_samples, self.training_seconds))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Task)

@@ -148,7 +148,6 @@ class Loaders(LightningDataModule):
         self.period: int | None = getattr(train, "period", None)
         self.preload = preload or self.period is not None
         self.epoch, self.batch = 0, 0  # of the next training batch
-        self.drawn_samples = 0  # by this rank, since it started
         self.unreadable: set[str] = set()
         self._loaders: dict[bool, DataLoader] = {}
         self._preloaded: Batch = None
@@ -197,9 +196,8 @@ class Loaders(LightningDataModule):
         )
         rest = plan[self.batch :]
         batches = self._pick(rest, device) if self.preload else self._read(rest, training=True)
-        for draws, batch in zip(rest, batches, strict=True):
+        for _, batch in zip(rest, batches, strict=True):
             seed_batch(self.seed, self.epoch, self.batch, rank, device)
-            self.drawn_samples += len(draws)
             self.epoch, self.batch = divmod(self.epoch * len(plan) + self.batch + 1, len(plan))
             yield batch
 

@@ -29,7 +29,7 @@ class RunFolder:
     def claim(cls, output_dir: str | None, *, resume: bool = False) -> "RunFolder":
         """Take `output_dir`, or a new folder under `outputs/`. One that holds a run is taken only to resume it."""
         try:
-            folder = cls(Path(output_dir) if output_dir else _make_dated_folder())
+            folder = cls(Path(output_dir) if output_dir else make_dated_folder())
             folder.path.mkdir(parents=True, exist_ok=True)
             claimed = resume or folder._mark_as_taken()
         except OSError as error:
@@ -56,6 +56,13 @@ class RunFolder:
         with atomic_write(self.config) as file:
             file.write(text.encode())
 
+    def read_metrics(self) -> dict[str, Any]:
+        """Empty if there are none, or they are damaged."""
+        try:
+            return dict(json.loads(self.metrics.read_bytes()))
+        except (OSError, TypeError, ValueError):
+            return {}
+
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
         with atomic_write(self.metrics) as file:
             file.write(f"{json.dumps(metrics, indent=2)}\n".encode())
@@ -70,7 +77,7 @@ class RunFolder:
         return True
 
 
-def _make_dated_folder() -> Path:
+def make_dated_folder() -> Path:
     parent = Path("outputs").absolute()
     parent.mkdir(exist_ok=True)
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S")

@@ -42,6 +42,7 @@ class FastLoss:
         self.objective, self._batch_size = objective, batch_size
         # From the first step on, so that a resumed run equals an unbroken one.
         self.replayer = Replayer(eager_calls=0) if graph else None
+        self.compiled = compile
         if compile:
             objective.compile(dynamic=False)
 

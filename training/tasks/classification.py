@@ -121,7 +121,6 @@ class Classification(Task):
 
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__(model, description, config)
-        self._channels_last = False
         self.augment: BatchAugmentation | None = None
         if config and config.augmentation:
             means, deviations = description.preprocessing["mean"], description.preprocessing["std"]
@@ -131,7 +130,7 @@ class Classification(Task):
     def on_train_start(self) -> None:
         assert self.config is not None
         config, precision = self.config, str(self.trainer.precision)
-        self._channels_last = uses_channels_last(config, self.model, self.device, precision)
+        self.channels_last = uses_channels_last(config, self.model, self.device, precision)
         graph = uses_graph(config, self.device, by_default=suits_graph(config, self.model))
         objective = Objective(self.model, config.optimizer.label_smoothing)
         self.fast_loss = FastLoss(objective, config.data.batch_size, graph, config.trainer.compile)
@@ -171,7 +170,7 @@ class Classification(Task):
             return self.model(self._in_layout(images))
 
     def _in_layout(self, images: Tensor) -> Tensor:
-        return images.to(memory_format=memory_format(images.ndim, True)) if self._channels_last else images
+        return images.to(memory_format=memory_format(images.ndim, True)) if self.channels_last else images
 
     @contextmanager
     def _explaining_sizes(self, images: Tensor) -> Iterator[None]:

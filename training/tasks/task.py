@@ -86,6 +86,8 @@ class Task(LightningModule):
         self.scores: dict[str, float] = {}  # of the latest validation, with `samples`
         self.sample_values: dict[str, Tensor] = {}
         self.fast_loss: FastLoss | None = None  # a subclass may set it for `compute_loss`
+        self.channels_last = False  # whether the model gets its input in that memory format
+        self.step_settings: list[str] = []  # once training has ended: those that its steps really had
         self._scored: list[dict[str, Tensor]] = []
 
     @property
@@ -114,6 +116,13 @@ class Task(LightningModule):
             nn.utils.clip_grad_norm_([value for group in optimizer.param_groups for value in group["params"]], limit)
 
     def on_train_end(self) -> None:
+        fast = self.fast_loss
+        used = {
+            "channels_last": self.channels_last,
+            "cuda_graph": fast and fast.replayer and fast.replayer.replays,
+            "compile": fast and fast.compiled,
+        }
+        self.step_settings = [str(self.trainer.precision), *(name for name, is_used in used.items() if is_used)]
         self.fast_loss = None
 
     def on_validation_start(self) -> None:

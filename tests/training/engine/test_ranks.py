@@ -93,14 +93,14 @@ def test_a_refusal_on_the_ranks_is_one_line(two_ranks, unbroken, refusal):
     assert not os.listdir()
 
 
-@pytest.mark.parametrize(("parent", "chosen"), [("outputs", []), ("a,b", ["output_dir=a,b"])])
-def test_a_sweep_on_two_ranks_makes_one_folder_for_each_job(quick, capsys, parent, chosen):
+@pytest.mark.parametrize(("folder", "chosen"), [("outputs/*", []), ("a,b", ["output_dir=a,b"])])
+def test_a_sweep_on_two_ranks_makes_one_folder_for_each_job(quick, folder, chosen):
     assert main(["train", "-m", *quick, "trainer.devices=2", "trainer.max_steps=1", "seed=3,4", *chosen]) == 0
-    assert os.listdir() == [parent]
-    runs = sorted(Path(parent).iterdir())
+    (parent,) = Path().glob(folder)
+    assert sorted(os.listdir(parent)) == ["0", "1", "sweep.csv"]
+    runs = [parent / "0", parent / "1"]
     assert [yaml.safe_load((run / "config.yaml").read_text())["seed"] for run in runs] == [3, 4]
     assert all(os.listdir(run / "logs") == ["version_0"] and (run / "metrics.json").exists() for run in runs)
-    assert "job 1: top1" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
