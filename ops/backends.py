@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import InputError, UnavailableError
+from . import torch_internals
 from .recomputation import wrap_enclosing_checkpoints
 from .runtime.errors import KernelUnavailableError
 
 BACKENDS = ("auto", "custom", "cudnn", "torch")
 WITH_OUR_KERNELS = ("auto", "custom")
+_NOT_IN_CUDNN = "cuDNN has no such operator"
 
 
 class Decision(NamedTuple):
@@ -62,7 +64,7 @@ def decide_without_cudnn(
     if backend == "torch":
         return Decision("torch", "it was asked for")
     if backend == "cudnn":
-        return Decision("torch", "cuDNN has no such operator", forced=True)
+        return Decision("torch", _NOT_IN_CUDNN, forced=True)
     module = kernels.get(device.type)
     reason = (
         module.unsupported_reason(sizes, dtype, device) if module else f"there are no kernels for {device.type} devices"
@@ -83,22 +85,41 @@ def take_definition(backend: str, circumstance: str, has_cudnn: bool = False) ->
 class _Guard(ModuleType):
     """Compiled code checks a module's attribute before each run, which is the only Python of ours that it then runs."""
 
+    def __init__(self, runs: str) -> None:
+        super().__init__(f"{__name__}.{runs}_guard")
+        self.runs = runs
+
     def __getattr__(self, compiled_under: str) -> bool:
         if compiled_under not in BACKENDS:
             raise AttributeError(compiled_under)
         if compiled_under == _choice.name:  # else this version of the code is checked, but does not run
             wrap_enclosing_checkpoints(use_backend, compiled_under)
-            note_run("torch")
+            note_run(self.runs)
         return True
 
 
-_guard = _Guard(f"{__name__}.guard")
+_torch_guard, _cudnn_guard = _Guard("torch"), _Guard("cudnn")
 
 
-def note_definition() -> None:
+def note_definition(on_cudnn: bool = False) -> None:
     """Records that PyTorch's operators run. Compiled code records it too, with nothing of ours in its graph."""
-    if not (torch.compiler.is_compiling() and getattr(_guard, _choice.name)):
-        note_run("torch")
+    if not (torch.compiler.is_compiling() and getattr(_cudnn_guard if on_cudnn else _torch_guard, _choice.name)):
+        note_run("cudnn" if on_cudnn else "torch")
+
+
+def compiles_definition(backend: str, operator: str, cudnn_absence: str = _NOT_IN_CUDNN) -> bool:
+    """Whether `torch.compile` is to trace an operator's definition, so that a comparison holds nothing of ours."""
+    if backend in WITH_OUR_KERNELS or not torch.compiler.is_compiling() or torch_internals.is_exporting():
+        return False
+    if backend == "cudnn":
+        _notify_while_tracing(f"{operator} runs on backend 'torch': {cudnn_absence}")
+    note_definition()
+    return True
+
+
+@torch_internals.run_while_tracing
+def _notify_while_tracing(message: str) -> None:
+    notify_once(message)
 
 
 def hold_for_recomputation() -> None:

@@ -3,6 +3,9 @@
 A checkpoint restores autocast and the random state, but has no hook for the state of other libraries, and it
 recomputes during backward: often on another thread, after the user's `with` block has ended. So we find the running
 checkpoints on the call stack and wrap the function that each has stored for later.
+
+Nothing else leads to them. `context_fn` is the caller's to pass, saved-tensor hooks show only the innermost checkpoint
+and no reentrant one, and the node that starts a recomputation may have been made under another context inside it.
 """
 
 import sys

@@ -53,8 +53,7 @@ def dcnv4(
             return _by_definition(value, offset_mask, options, backend, "torch.func or forward-mode differentiation")
         if is_exporting() and backend != "custom" and not onnx_form.export.keeps_operator:
             return _by_definition(value, offset_mask, options, backend, "torch.export")
-        if is_compiling and backend == "torch" and not is_exporting():
-            backends.note_definition()
+        if backends.compiles_definition(backend, "dcnv4"):
             output = _by_definition(value, offset_mask, options, backend, "torch.compile")
         else:
             output = operator.forward(value, offset_mask, *options, backend)

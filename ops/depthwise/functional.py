@@ -10,7 +10,7 @@ from .. import backends, layout
 from ..checks import PerAxis
 from ..modes import is_eager, is_transformed
 from ..torch_internals import is_exporting
-from . import arguments, definition, eager, operator
+from . import arguments, definition, eager, operator, stock
 
 
 def depthwise_conv2d(
@@ -85,10 +85,12 @@ def _traceable(
     arguments.check_shapes(input.shape, weight.shape, None if bias is None else bias.shape)
     if is_transformed():
         return _by_definition(input, weight, bias, options, backend, "torch.func or forward-mode differentiation")
-    # An exported graph holds only PyTorch's operators unless ours were asked for. So does a compiled one under `torch`.
-    if (is_exporting() and backend in ("auto", "torch")) or (torch.compiler.is_compiling() and backend == "torch"):
+    # An exported graph holds only PyTorch's operators unless ours were asked for.
+    if is_exporting() and backend in ("auto", "torch"):
         backends.note_definition()
         return definition.depthwise_conv(input, weight, bias, *options)
+    if (output := stock.compiled(input, weight, bias, options, backend)) is not None:
+        return output
     return operator.forward(
         input, weight, bias, *options, layout.is_channels_last(input.shape, input.stride()), backend
     )

@@ -33,8 +33,7 @@ def sepconv(input: Tensor, vertical: Tensor, horizontal: Tensor, *, backend: str
     if is_exporting() and backend != "custom":
         return _by_definition(operands, backend, "torch.export")
     channels_last = operator.is_channels_last(input)
-    if torch.compiler.is_compiling() and backend == "torch":
-        backends.note_definition()
+    if backends.compiles_definition(backend, "sepconv"):
         output = _by_definition(operands, backend, "torch.compile")
         return output.contiguous(memory_format=layout.memory_format(4, channels_last))
     return operator.forward(input, vertical, horizontal, channels_last, backend)

@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from depthwise_cases import Case
+from depthwise_cases import CASES, Case
 from depthwise_runs import assert_exact, convolve, run
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 from widekernel import ops
 from widekernel.ops import backends
+from widekernel.ops.depthwise import cudnn
 
 CASE = Case("13x13", (3, 8, 14, 12), 13)
 
@@ -148,6 +151,57 @@ def test_recomputation_with_compiled_code(compiled, reentrant):
         with ops.use_backend("custom"):
             loss.backward()
     assert ran == {"torch"}
+
+
+def every_operator(input, weight, offset_mask, filters):
+    scale = weight[:, 0, 0, 0]
+    planes = ops.depthwise_conv3d(ops.depthwise_conv2d(input, weight, scale, padding=1)[:, :, None], weight[:, :, None])
+    planes = ops.sepconv(ops.batch_norm(planes[:, :, 0], None, None, scale, scale, training=True), filters, filters)
+    planes = ops.global_response_norm(ops.group_norm(planes, 2, scale, scale), scale, scale)
+    return ops.dcnv4(ops.layer_norm(planes.permute(0, 2, 3, 1), scale, scale), offset_mask, groups=1)
+
+
+def operators_compiled(graphs):
+    """A compiler's backend that keeps the code of the forward and the backward."""
+    return aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
+
+
+@pytest.mark.parametrize("backend", ["torch", "cudnn"])
+def test_compiled_for_a_comparison_the_graph_holds_nothing_of_ours(backend, device, caplog, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    backends.notify_once.cache_clear()
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    shapes = (2, 8, 7, 7), (8, 1, 3, 3), (2, 4, 4, 27), (2, 2, 4, 4)
+    tensors = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    graphs = []
+    compiled = torch.compile(every_operator, fullgraph=True, backend=operators_compiled(graphs))
+    for _ in range(2):  # the second call runs no Python of the operators
+        with ops.use_backend(backend), ops.record_backends() as ran:
+            got = compiled(*tensors)
+        assert ran == ({"torch", "cudnn"} if (backend, device) == ("cudnn", "cuda") else {"torch"})
+    assert ("dcnv4 runs on backend 'torch': cuDNN has no such operator" in caplog.messages) == (backend == "cudnn")
+    with ops.use_backend("torch"):
+        want = every_operator(*tensors)
+    results = [(each, *torch.autograd.grad(each.square().mean(), tensors)) for each in (got, want)]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert len(graphs) == 2 and "widekernel" not in "".join(graphs)
+
+
+@pytest.mark.parametrize("name", ["even-kernel-same", "all-at-once"])
+def test_compiled_for_cudnn_all_three_passes_are_transposed_convolutions(name, device, monkeypatch):
+    """Those are what ATen gives to cuDNN. The CPU stands in by claiming to have it."""
+    monkeypatch.setattr(cudnn, "absence", lambda device: None)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.compiler.reset()
+    case, graphs = next(case for case in CASES if case.name == name), []
+    tensors = case.tensors(torch.float32, device=device)
+    compiled = torch.compile(convolve, fullgraph=True, backend=operators_compiled(graphs))
+    with ops.record_backends() as ran:
+        assert_exact(run(case, tensors, "cudnn", compiled), case.exact(tensors), torch.float32)
+    convolutions = [line for line in "".join(graphs).splitlines() if "aten.convolution" in line]
+    assert ran == {"cudnn"} and ["], True, [" in line for line in convolutions] == [True] * 3
+    assert "widekernel" not in "".join(graphs)
 
 
 def test_cudnn_on_the_cpu_is_torch_with_one_notice(caplog):
