@@ -64,8 +64,9 @@ def _fit(
     """The adapted weights, what was adapted, and what still does not fit."""
     record: Any = model.pretrained_cfg
     own = model.state_dict()
-    # Exporters often drop these counters, which no output depends on.
-    given = {key: value for key, value in own.items() if is_counter(key)} | dict(state_dict)
+    # Exporters and frozen norms drop these counters, which no output depends on.
+    given = {key: value for key, value in own.items() if is_counter(key)}
+    given |= {key: value for key, value in state_dict.items() if key in own or not is_counter(key)}
     for key in (f"{name}.weight" for name in grown):
         if key in given and given[key].ndim >= 4:
             given[key] = pad_kernel(given[key], own[key].shape)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...errors import DivergenceError
 from ...ops import accelerate
 from ...ops.subclassing import original_class
-from ..layers.merging import fold_norm, is_plain_convolution, match_merged_form
+from ..layers.merging import fold_statistics, is_plain_convolution, match_merged_form
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ def _remove_norm(model: nn.Module, name: str) -> None:
 
 def _fold_norms(model: nn.Module, example: Tensor) -> None:
     for convolution, name in _foldable_pairs(model, example):
-        fold_norm(convolution, model.get_submodule(name))
+        fold_statistics(convolution, model.get_submodule(name))
         _remove_norm(model, name)
 
 

@@ -16,9 +16,11 @@ from ...ops.modes import autocast_dtype, is_transformed
 from ...ops.norm.fusion import uses_kernels
 from ...ops.norm.operator import is_channels_last
 from ..checkpoints.loading import filter_pretrained
-from ..layers.merging import Mergeable, check_can_absorb
+from ..layers.dilation import dilate
+from ..layers.merging import Mergeable, check_can_absorb, check_can_fold
 
 LAYER_NORM_EPS = 1e-6
+OUTPUT_STRIDES = (8, 16, 32)
 
 
 class Blocks(nn.Sequential):
@@ -46,7 +48,7 @@ class StagedClassifier(nn.Module, ABC):
         super().__init__()
         self.in_chans = in_chans
         self.num_features = self.head_hidden_size = widths[-1]
-        self.feature_info = [
+        self.feature_info: list[dict[str, Any]] = [
             {"num_chs": width, "reduction": stem_stride << index, "module": f"stages.{index}"}
             for index, width in enumerate(widths)
         ]
@@ -59,6 +61,21 @@ class StagedClassifier(nn.Module, ABC):
     @abstractmethod
     def _keep_stages(self, count: int) -> None:
         """Drop the later stages and the layers that lead into them."""
+
+    def _way_in(self, index: int) -> nn.Module:
+        """The layers that halve the map before this stage, which is not the first. `_limit_stride` needs them."""
+        raise NotImplementedError
+
+    def _limit_stride(self, output_stride: int | None) -> None:
+        """Dilate the stages whose maps would be coarser than `output_stride`."""
+        if output_stride is None:
+            return
+        if output_stride not in OUTPUT_STRIDES:
+            raise InputError(f"output_stride must be 8, 16 or 32, got {output_stride!r}")
+        coarser = [index for index, info in enumerate(self.feature_info) if info["reduction"] > output_stride]
+        dilate(part for index in coarser for part in (self._way_in(index), self.stages[index]))
+        for index in coarser:
+            self.feature_info[index]["reduction"] = output_stride
 
     def _norm_features(self, x: Tensor) -> Tensor:
         """What follows the last stage, before pooling."""
@@ -90,6 +107,9 @@ class StagedClassifier(nn.Module, ABC):
         for part in nn.ModuleList(mergeable).modules():  # refuse before anything has changed
             if isinstance(part, (nn.Conv2d, nn.Conv3d, nn.Linear)):
                 check_can_absorb(part)
+        for layer in mergeable:
+            for norm in layer.norms_to_fold():
+                check_can_fold(norm)
         for layer in mergeable:
             layer.reparameterize()
 
@@ -177,6 +197,9 @@ class ConvNeXtLayout(StagedClassifier):
 
     def _run_stage(self, index: int, x: Tensor) -> Tensor:
         return self.stages[index](self.downsample_layers[index](x))
+
+    def _way_in(self, index: int) -> nn.Module:
+        return self.downsample_layers[index]
 
     def _keep_stages(self, count: int) -> None:
         self.downsample_layers, self.stages = self.downsample_layers[:count], self.stages[:count]

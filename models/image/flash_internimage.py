@@ -19,6 +19,7 @@ from ...ops import DCNv4
 from ...ops.norm.fusion import can_enter, norm_act, norm_for_linear
 from ..checkpoints.records import weight_record
 from ..layers.merging import Mergeable, fold_norm
+from ..layers.norm_layer import NormLayer, replace_norms
 from .classifier import (
     LAYER_NORM_EPS,
     Blocks,
@@ -38,6 +39,13 @@ def _norm(channels: int, **factory: Any) -> nn.Module:
 
 def _norm_2d(channels: int, **factory: Any) -> nn.Module:
     return nn.Sequential(nn.Identity(), LayerNorm2d(channels, LAYER_NORM_EPS, **factory))
+
+
+class ChannelsLast(nn.Sequential):
+    """Runs layers for (N, C, H, W) maps on (N, H, W, C) ones."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
 def _before_linear(norm: Any, x: Tensor) -> Tensor:
@@ -122,6 +130,8 @@ class FlashInternImage(StagedClassifier):
         dw_kernel_size: Predict offsets and weights through a depthwise convolution of this size.
         output_bias: Whether each residual branch ends with a bias.
         layer_scale: Put each norm after its branch, with this initial scale. `None` puts it before.
+        output_stride: 8, 16 or 32. Later stages are dilated in place of halving the map.
+        norm_layer: Takes the place of every norm. It gets (N, C, H, W) maps.
     """
 
     def __init__(
@@ -140,6 +150,8 @@ class FlashInternImage(StagedClassifier):
         drop_path_rate: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        output_stride: int | None = None,
+        norm_layer: NormLayer | None = None,
     ) -> None:
         check_stages(widths=widths, depths=depths)
         if min(depths) < 1:
@@ -174,14 +186,25 @@ class FlashInternImage(StagedClassifier):
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Linear) and ".dcn." not in name:
                 initialise(layer)
+        self._limit_stride(output_stride)
+        if norm_layer:
+            self._use_norm_layer(norm_layer)
+
+    def _use_norm_layer(self, norm_layer: NormLayer) -> None:
+        for name, layer in list(self.named_modules()):
+            if isinstance(layer, nn.Sequential) and type(layer[0]) is nn.LayerNorm:
+                self.set_submodule(name, ChannelsLast(*layer))
+        replace_norms(self, (nn.LayerNorm, nn.BatchNorm2d), norm_layer)
 
     @property
     def stages(self) -> nn.ModuleList:  # type: ignore[override]
         return self.levels
 
     def _run_stage(self, index: int, x: Tensor) -> Tensor:
-        way_in: Any = self.levels[index - 1].downsample if index else self.patch_embed
-        return self.levels[index](way_in(x))
+        return self.levels[index](self._way_in(index)(x))
+
+    def _way_in(self, index: int) -> Any:
+        return self.levels[index - 1].downsample if index else self.patch_embed
 
     def _keep_stages(self, count: int) -> None:
         if count < len(self.levels):

@@ -19,6 +19,7 @@ from ...ops.norm.operator import is_channels_last
 from ..checkpoints.records import on_drive, weight_record
 from ..layers.matrix_product import convolve
 from ..layers.merging import ConvBn, Mergeable, add_branch, conv_norm_act, sum_layers
+from ..layers.norm_layer import NormLayer, replace_norms
 from .classifier import Blocks, StagedClassifier, build_classifier, check_stages
 
 FFN_RATIO = 4
@@ -99,6 +100,9 @@ class LargeKernelBlock(Mergeable):
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}pw1.conv.bias" in keys and f"{prefix}prelkb_bn.weight" not in keys
 
+    def norms_to_fold(self) -> list[nn.Module]:
+        return [self.prelkb_bn]
+
     def reparameterize(self) -> None:
         self.prelkb_bn = self.pw1.absorb_input_norm(self.prelkb_bn)
 
@@ -121,6 +125,9 @@ class FeedForwardBlock(Mergeable):
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}pw1.conv.bias" in keys and f"{prefix}preffn_bn.weight" not in keys
+
+    def norms_to_fold(self) -> list[nn.Module]:
+        return [self.preffn_bn]
 
     def reparameterize(self) -> None:
         self.preffn_bn = self.pw1.absorb_input_norm(self.preffn_bn)
@@ -179,6 +186,8 @@ class RepLKNet(StagedClassifier):
         depthwise_ratio: Channels of the large kernels over those of their stage.
         small_images: For images of about 32 pixels: the stem reduces by two only, and it and the transitions are
             dense 3x3 layers around a max pool.
+        output_stride: 8, 16 or 32. Later stages are dilated in place of halving the map.
+        norm_layer: Takes the place of every BatchNorm.
     """
 
     gains_from_channels_last = True
@@ -198,6 +207,8 @@ class RepLKNet(StagedClassifier):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         small_images: bool = False,
+        output_stride: int | None = None,
+        norm_layer: NormLayer | None = None,
     ) -> None:
         check_stages(widths=widths, depths=depths, kernel_sizes=kernel_sizes)
         super().__init__(widths, in_chans, drop_rate, stem_stride=2 if small_images else 4)
@@ -214,6 +225,9 @@ class RepLKNet(StagedClassifier):
 
         self.norm = nn.BatchNorm2d(self.num_features, **factory)
         self.reset_classifier(num_classes, global_pool)
+        self._limit_stride(output_stride)
+        if norm_layer:
+            replace_norms(self, nn.BatchNorm2d, norm_layer)
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         with_previous = (99999,)  # timm's mark for layers that join the group before them
@@ -225,6 +239,9 @@ class RepLKNet(StagedClassifier):
 
     def _run_stage(self, index: int, x: Tensor) -> Tensor:
         return self.stages[index](self.transitions[index - 1](x) if index > 0 else self.stem(x))
+
+    def _way_in(self, index: int) -> nn.Module:
+        return self.transitions[index - 1]
 
     def _keep_stages(self, count: int) -> None:
         self.transitions, self.stages = self.transitions[: count - 1], self.stages[:count]

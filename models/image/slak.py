@@ -18,6 +18,7 @@ from ...ops.norm.fusion import norm_act, norm_for_linear
 from ..checkpoints.records import on_drive, weight_record
 from ..layers.matrix_product import feed_forward
 from ..layers.merging import ConvBn, Mergeable, add_branch, sum_layers
+from ..layers.norm_layer import NormLayer, replace_norms
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages
 
 FFN_RATIO = 4
@@ -87,6 +88,8 @@ class SLaK(ConvNeXtLayout):
         depths: Blocks of each stage.
         kernel_sizes: The length of each stage's strips.
         layer_scale: The initial scale of each residual branch.
+        output_stride: 8, 16 or 32. Later stages are dilated in place of halving the map.
+        norm_layer: Takes the place of every BatchNorm.
     """
 
     def __init__(
@@ -102,6 +105,8 @@ class SLaK(ConvNeXtLayout):
         drop_path_rate: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        output_stride: int | None = None,
+        norm_layer: NormLayer | None = None,
     ) -> None:
         check_stages(widths=widths, depths=depths, kernel_sizes=kernel_sizes)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -117,6 +122,9 @@ class SLaK(ConvNeXtLayout):
             for width, length, rates in zip(widths, kernel_sizes, all_rates, strict=True)
         ]
         super().__init__(widths, [stem, *halvings], stages, num_classes, in_chans, global_pool, drop_rate, **factory)
+        self._limit_stride(output_stride)
+        if norm_layer:
+            replace_norms(self, nn.BatchNorm2d, norm_layer)
 
 
 def arguments_in(state_dict: Mapping[str, Tensor]) -> dict[str, Any]:

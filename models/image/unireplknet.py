@@ -17,6 +17,7 @@ from ...ops import DepthwiseConv2d
 from ...ops.norm.fusion import attempt_response_norm, can_enter, norm_act, sum_branches, uses_kernels
 from ..checkpoints.records import weight_record
 from ..layers.merging import Mergeable, add_branch, fold_norm
+from ..layers.norm_layer import NormLayer, replace_norms
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages
 
 FFN_RATIO = 4
@@ -61,6 +62,9 @@ class DilatedBranches(Mergeable):
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}lk_origin.bias" in keys
+
+    def norms_to_fold(self) -> list[nn.Module]:
+        return [self.origin_bn, *(getattr(self, norm) for _, norm in self.branch_names)]
 
     def reparameterize(self) -> None:
         self.origin_bn = fold_norm(self.lk_origin, self.origin_bn)
@@ -145,6 +149,9 @@ class Block(Mergeable):
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}pwconv2.0.bias" in keys
 
+    def norms_to_fold(self) -> list[nn.Module]:
+        return [self.norm, self.pwconv2[2]]
+
     @torch.no_grad()
     def reparameterize(self) -> None:
         if self.gamma is None:
@@ -171,6 +178,8 @@ class UniRepLKNet(ConvNeXtLayout):
         depths: Blocks of each stage.
         kernel_sizes: For each stage its kernel size, or sizes that its blocks take in turn.
         layer_scale: The initial scale of each residual branch.
+        output_stride: 8, 16 or 32. Later stages are dilated in place of halving the map.
+        norm_layer: Takes the place of every BatchNorm.
     """
 
     def __init__(
@@ -186,6 +195,8 @@ class UniRepLKNet(ConvNeXtLayout):
         drop_path_rate: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        output_stride: int | None = None,
+        norm_layer: NormLayer | None = None,
     ) -> None:
         check_stages(widths=widths, depths=depths, kernel_sizes=kernel_sizes)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -202,6 +213,9 @@ class UniRepLKNet(ConvNeXtLayout):
             for width, sizes, rates in zip(widths, patterns, all_rates, strict=True)
         ]
         super().__init__(widths, [stem, *halvings], stages, num_classes, in_chans, global_pool, drop_rate, **factory)
+        self._limit_stride(output_stride)
+        if norm_layer:
+            replace_norms(self, nn.BatchNorm2d, norm_layer)
 
     def no_weight_decay(self) -> set[str]:
         """timm spares other per-channel parameters because they have one axis. These have four."""

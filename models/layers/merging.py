@@ -32,6 +32,10 @@ class Mergeable(nn.Module, ABC):
         """The convolutions that merging adds into a larger one."""
         return []
 
+    def norms_to_fold(self) -> list[nn.Module]:
+        """The norms that merging removes, if a user's `norm_layer` can have made them."""
+        return []
+
 
 def match_merged_form(state_dict: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """Merge the layers that `state_dict` holds merged, so that it loads."""
@@ -62,9 +66,26 @@ def check_can_absorb(layer: nn.Module) -> None:
         )
 
 
-@torch.no_grad()
+def check_can_fold(norm: nn.Module) -> None:
+    """In eval mode the norm must be a fixed scale and shift, and no more. timm's may end with an activation."""
+    is_fixed = getattr(norm, "running_var", None) is not None and hasattr(norm, "eps")
+    is_all = all(isinstance(part, nn.Identity) for part in norm.children())
+    if not (isinstance(norm, nn.Identity) or (is_fixed and is_all)):
+        raise InputError(
+            f"cannot fold a {type(norm).__name__}: merging needs norms with running statistics and no activation"
+        )
+
+
 def fold_norm(layer: Any, bn: Any) -> nn.Identity:
     """Fold the BatchNorm that follows a convolution or linear layer into it, and return the norm's replacement."""
+    check_can_fold(bn)
+    fold_statistics(layer, bn)
+    return nn.Identity()
+
+
+@torch.no_grad()
+def fold_statistics(layer: Any, bn: Any) -> None:
+    """Only the scale and shift of `bn`. The caller keeps whatever else it does."""
     check_can_absorb(layer)
     if not isinstance(bn, nn.Identity):
         scale, shift = _scale_and_shift(bn)
@@ -72,7 +93,6 @@ def fold_norm(layer: Any, bn: Any) -> nn.Identity:
         bias = shift if layer.bias is None else shift + layer.bias * scale
         layer.bias = nn.Parameter(bias.to(weight.dtype), weight.requires_grad)
         weight.mul_(scale.reshape(-1, *[1] * (weight.ndim - 1)))
-    return nn.Identity()
 
 
 def _scale_and_shift(bn: Any) -> tuple[Tensor, Tensor]:
@@ -84,9 +104,10 @@ def _scale_and_shift(bn: Any) -> tuple[Tensor, Tensor]:
 def add_branch(main: Any, branch: Any) -> None:
     """Add a parallel convolution, which may be dilated, around the centre of `main`. Both need a bias."""
     taps = []
-    for room, size, dilation in zip(main.kernel_size, branch.kernel_size, branch.dilation, strict=True):
-        start = room // 2 - dilation * (size // 2)
-        taps.append(slice(start, room - start, dilation))
+    for axis, (room, size) in enumerate(zip(main.kernel_size, branch.kernel_size, strict=True)):
+        step = branch.dilation[axis] // main.dilation[axis] if size > 1 else 1
+        start = room // 2 - step * (size // 2)
+        taps.append(slice(start, room - start, step))
     main.weight[:, :, *taps] += branch.weight
     main.bias += branch.bias
 
@@ -122,6 +143,9 @@ class ConvBn(Mergeable):
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:
         return f"{prefix}conv.bias" in keys
 
+    def norms_to_fold(self) -> list[nn.Module]:
+        return [self.bn]
+
     def reparameterize(self) -> None:
         self.bn = fold_norm(self.conv, self.bn)
 
@@ -131,6 +155,7 @@ class ConvBn(Mergeable):
 
         Exact only without padding, whose zeros the norm would not have shifted.
         """
+        check_can_fold(bn)
         self.reparameterize()
         if not isinstance(bn, nn.Identity):
             scale, shift = _scale_and_shift(bn)

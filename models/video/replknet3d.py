@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...ops import DepthwiseConv3d
 from ..image.replknet import LargeKernelBlock, RepLKNet
 from ..image.replknet import default_cfgs as image_records
+from ..layers.norm_layer import NormLayer, replace_norms
 from .clips import build_clip_classifier, check_clips, clip_record, pool_clips
 
 LARGE_KERNEL_FRAMES = 3
@@ -32,7 +33,7 @@ def _for_clips(layer: nn.Module, frames: int) -> nn.Module | None:
         return norm
     conv: Any = DepthwiseConv3d if layer.groups > 1 else nn.Conv3d
     shape = (frames, *layer.kernel_size), (1, *layer.stride), (frames // 2, *layer.padding)
-    return conv(layer.in_channels, layer.out_channels, *shape, bias=False, **factory)
+    return conv(layer.in_channels, layer.out_channels, *shape, (1, *layer.dilation), bias=False, **factory)
 
 
 @torch.no_grad()
@@ -62,7 +63,14 @@ class RepLKNet3d(RepLKNet):
 
     gains_from_channels_last = False
 
-    def __init__(self, *, num_classes: int = 400, start_on_motion: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        num_classes: int = 400,
+        start_on_motion: bool = False,
+        norm_layer: NormLayer | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(num_classes=num_classes, **kwargs)
         for name, layer in list(self.named_modules()):
             frames = LARGE_KERNEL_FRAMES if name.endswith("lkb_origin.conv") else 1
@@ -70,6 +78,8 @@ class RepLKNet3d(RepLKNet):
                 self.set_submodule(name, replacement)
         if start_on_motion:
             _start_on_motion(self)
+        if norm_layer:
+            replace_norms(self, nn.BatchNorm3d, norm_layer, axes=3)
 
     def _run_stage(self, index: int, x: Tensor) -> Tensor:
         return super()._run_stage(index, check_clips(x))
