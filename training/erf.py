@@ -33,7 +33,10 @@ def sample_images(inputs: Iterable[str | os.PathLike[str]], count: int, size: in
     if not (files := find_images(inputs)):
         return [to_pil_image(cloud) for cloud in cloud_images(count, size)]
     shuffled = [files[index] for index in torch.randperm(len(files), generator=torch.Generator().manual_seed(0))]
-    images = [ImageOps.fit(image, (size, size)) for image in islice(_readable(shuffled), count)]
+    skipped: list[Path] = []
+    images = [ImageOps.fit(image, (size, size)) for image in islice(_readable(shuffled, skipped), count)]
+    if skipped:
+        logger.warning("left out %d unreadable file(s)", len(skipped))
     if not images:
         raise InputError("no image could be read")
     return images
@@ -57,11 +60,12 @@ def measure_field(
     return Panel(title, field.numpy(), {fraction: holding_square(field, fraction) for fraction in FRACTIONS})
 
 
-def _readable(files: Iterable[Path]) -> Iterator[Image.Image]:
+def _readable(files: Iterable[Path], skipped: list[Path]) -> Iterator[Image.Image]:
     for file in files:
         try:
             yield read_image(file)
         except UnreadableImage as error:
+            skipped.append(file)
             logger.warning("skipped: %s", printable(str(error)))
 
 

@@ -89,7 +89,7 @@ def _measure_model(work: _Work, backend: str, measurement: Measurement) -> None:
 def _measure_command(work: _Work, backend: str, measurement: Measurement) -> None:
     # Imported late, so that the model can be measured where PyAV is missing.
     from ...media.video.clip import Frame, Picture, Timing
-    from ...media.video.probe import survey
+    from ...media.video.probe import probe
     from ...media.video.video_writer import VideoWriter
     from .. import interpolate
 
@@ -104,7 +104,7 @@ def _measure_command(work: _Work, backend: str, measurement: Measurement) -> Non
             seconds = timing.wall_seconds(
                 lambda: interpolate.main([str(source), "-o", str(output), *flags]), work.device
             )
-        written = survey(output).frames
+        written = probe(output).frames
     measurement.ran = sorted(ran)
     measurement.milliseconds["frame"], measurement.repeats["frame"] = 1e3 * seconds / written, written
     if written != 2 * count:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ...media.files.publishing import published
 from .cells import Cell, best_torch_times, speedup
 
 
@@ -17,7 +18,8 @@ def write_record(path: Path, header: dict[str, Any], cells: Sequence[Cell]) -> N
     entries = [json.dumps(_tidy(_entry(cell, backend, best))) for cell in cells for backend in cell.measurements]
     fields.append('  "results": [\n' + ",\n".join(f"    {entry}" for entry in entries) + "\n  ]")
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("{\n" + ",\n".join(fields) + "\n}\n")
+    with published(path, overwrite=True) as partial:
+        partial.write_text("{\n" + ",\n".join(fields) + "\n}\n")
 
 
 def _entry(cell: Cell, backend: str, best: dict[str, float]) -> dict[str, Any]:

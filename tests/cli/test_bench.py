@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from full_disk import room_for
 from widekernel import ops
 from widekernel.cli import bench
 from widekernel.cli.benchmarks import rows, table, timing
@@ -187,6 +188,13 @@ def test_the_row_names_of_release_0_1_0_mean_the_same(record):
 
 def test_the_group_names_of_release_0_1_0_mean_the_same():
     assert rows.select_rows(list("ABVSD")) == rows.select_rows(["replknet", "images", "video", "sepconv", "dcnv4"])
+
+
+def test_a_full_disk_leaves_the_old_record(tmp_path):
+    (path := tmp_path / "record.json").write_text("old")
+    with room_for(10), pytest.raises(OSError, match=r"cannot write .*record\.json"):
+        write_record(path, {"command": "widekernel bench"}, [])
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
 def test_speed_ups_are_over_the_better_layout_of_pytorch(tmp_path):

@@ -85,3 +85,10 @@ def test_refusals(arguments, message, tmp_path, capsys):
     assert main(["erf", *arguments.split()]) != 0
     assert message in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
+
+
+def test_unreadable_images_are_named_and_counted(tmp_path, caplog):
+    Image.new("RGB", (20000, 1)).save(tmp_path / "thin.png")
+    (tmp_path / "broken.png").write_text("no image")
+    assert [image.size for image in sample_images([tmp_path], 4, 8)] == [(8, 8)]
+    assert "broken.png" in caplog.messages[0] and caplog.messages[1] == "left out 1 unreadable file(s)"

@@ -90,9 +90,7 @@ class StoredVideo:
     def _naming_failures(self) -> Iterator[None]:
         try:
             yield
-        except MemoryError:
-            raise
-        except DECODING_ERRORS as error:
+        except DECODING_ERRORS as error:  # FFmpeg's lack of memory too, which a damaged header causes
             raise UnreadableVideo(describe_failure(self.path, error)) from error
 
 

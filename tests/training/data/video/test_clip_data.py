@@ -12,6 +12,7 @@ from video_fixtures import make_video, pan
 from widekernel.media.video import seeking
 from widekernel.training.config.overrides import compose
 from widekernel.training.config.schema import TrainConfig
+from widekernel.training.data.video import stored_videos
 from widekernel.training.data.video.clip_views import ViewReader, average_views, normalise
 from widekernel.training.data.video.clips import read_video_splits
 from widekernel.training.data.video.generated_clips import CLASS_NAMES, GeneratedClip, generated_splits
@@ -235,3 +236,12 @@ def test_lists_that_cannot_serve_are_refused(tmp_path, content, named):
     (tmp_path / "list.txt").write_text(content)
     with pytest.raises(ValueError, match=named):
         splits_of("video_list", tmp_path / "list.txt")
+
+
+def test_a_header_that_asks_for_too_much_memory_is_the_files_fault(library, monkeypatch):
+    def fail(path):
+        raise av.error.MemoryError(12, "Cannot allocate memory")
+
+    monkeypatch.setattr(stored_videos, "SeekingReader", fail)
+    with pytest.raises(UnreadableVideo, match=r"b\.mp4: Cannot allocate memory"):
+        StoredVideo(library / "b.mp4")
