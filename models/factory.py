@@ -7,7 +7,6 @@ from typing import Any
 
 import timm
 from timm.models import get_arch_name
-from timm.models._features import FeatureGetterNet
 from torch import nn
 
 from ..errors import InputError, UnavailableError, UserError
@@ -16,8 +15,10 @@ from .checkpoints.checkpoint import Checkpoint, read_checkpoint
 from .checkpoints.loading import load_weights
 from .checkpoints.records import find_record, layer_names
 from .image import slak
+from .image.features import extract_features
 from .interpolation.interpolators import INTERPOLATORS, create_interpolator, is_interpolator
 from .layers.growth import check_kernel_size, grow_kernels
+from .registry import build_registered
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def load_model(checkpoint: str | os.PathLike[str] | Checkpoint) -> nn.Module:
 def _timm_model(name: str, **kwargs: Any) -> nn.Module:
     """timm refuses arguments, tags and downloaded files with built-in errors. Its `TypeError`s and assertions pass."""
     try:
-        return timm.create_model(name, **kwargs)
+        return build_registered(name, **kwargs)
     except (ValueError, KeyError, RuntimeError) as error:
         # A listed model must build with its defaults, so that failure is not the user's.
         if isinstance(error, UserError) or (not kwargs and name in timm.list_models()):
@@ -108,7 +109,7 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, grow_to: int | None, kwa
         if not hasattr(model, "forward_intermediates"):
             raise InputError(f"features_only cannot be used with a grown or merged {name}")
         record = model.pretrained_cfg
-        model = FeatureGetterNet(model, kwargs.get("out_indices", len(model.feature_info)))
+        model = extract_features(model, kwargs.get("out_indices"), kwargs.get("feature_cls", "getter"))
         model.pretrained_cfg = model.default_cfg = record
     if description := checkpoint.description:
         model.pretrained_cfg.update(description.preprocessing)

@@ -10,6 +10,7 @@ from torch import nn
 
 from ... import moves
 from ...errors import UnavailableError
+from ..registry import is_ours, own_record
 
 
 def weight_record(size: int, **fields: Any) -> dict[str, Any]:
@@ -24,6 +25,8 @@ def on_drive(file_id: str) -> str:
 
 def find_record(name: str) -> PretrainedCfg | None:
     """None for a name that timm does not list, and for `hf-hub:` and `local-dir:`, which it resolves on loading."""
+    if is_ours(name):
+        return own_record(name)
     try:
         return None if ":" in name else get_pretrained_cfg(name)
     except RuntimeError as error:  # an unknown weight tag

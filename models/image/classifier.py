@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from ...ops.norm.operator import is_channels_last
 from ..checkpoints.loading import filter_pretrained
 from ..layers.dilation import dilate
 from ..layers.merging import Mergeable, check_can_absorb, check_can_fold
+from .features import extract_features
 
 LAYER_NORM_EPS = 1e-6
 OUTPUT_STRIDES = (8, 16, 32)
@@ -247,7 +249,7 @@ Network = TypeVar("Network", bound=StagedClassifier)
 
 
 def build_classifier(network: type[Network], variant: str, pretrained: bool, **kwargs: Any) -> Network:
-    """The body of a timm entry point. `kwargs` must hold `widths`."""
+    """The body of a timm entry point."""
     if pretrained:
         record = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
         if not (record.has_weights or record.state_dict):
@@ -258,12 +260,13 @@ def build_classifier(network: type[Network], variant: str, pretrained: bool, **k
                 f"the weights of {name} are on Google Drive only. Download {record.origin_url} and pass the file: "
                 f"create_model({name!r}, checkpoint=FILE), or model.name={name} model.checkpoint=FILE"
             )
+    extractor = partial(extract_features, feature_cls=kwargs.pop("feature_cls", "getter"))
     model = build_model_with_cfg(
         network,
         variant,
         pretrained,
         pretrained_filter_fn=kwargs.pop("pretrained_filter_fn", filter_pretrained),
-        feature_cfg={"feature_cls": "getter", "out_indices": tuple(range(len(kwargs["widths"])))},
+        feature_cfg={"feature_cls": extractor, "out_indices": None},
         **kwargs,
     )
     return accelerate(model)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from timm.layers import DropPath, LayerNorm2d, Mlp, calculate_drop_path_rates
-from timm.models import generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...errors import InputError
@@ -20,6 +20,7 @@ from ...ops.norm.fusion import can_enter, norm_act, norm_for_linear
 from ..checkpoints.records import weight_record
 from ..layers.merging import Mergeable, fold_norm
 from ..layers.norm_layer import NormLayer, replace_norms
+from ..registry import register_model
 from .classifier import (
     LAYER_NORM_EPS,
     Blocks,
@@ -96,13 +97,19 @@ class Level(nn.Module):
         super().__init__()
         self.blocks = Blocks(*blocks)
         self.norm = nn.Identity() if blocks[0].post_norm else _norm(channels, **factory)
+        self.output = nn.Identity()  # to torch.fx, a level's name stands for the last of its layers to run
         self.downsample: nn.Module = nn.Identity()
         if next_channels is not None:
             conv = nn.Conv2d(channels, next_channels, 3, 2, 1, bias=False, **factory)
             self.downsample = _named(conv=conv, norm=_norm_2d(next_channels, **factory))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.blocks(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        return self.output(self.norm(self.blocks(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "output"):  # pickled by release 0.1.0
+            self.output = nn.Identity()
 
 
 class ConvHead(nn.Sequential, Mergeable):
@@ -161,7 +168,7 @@ class FlashInternImage(StagedClassifier):
         super().__init__(widths, in_chans, drop_rate)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         for index, info in enumerate(self.feature_info):
-            info["module"] = f"levels.{index}"
+            info["module"] = f"levels.{index}.output"
 
         def block(width: int, drop_path: float) -> Block:
             sampling: dict[str, Any] = {"offset_scale": offset_scale, "dw_kernel_size": dw_kernel_size}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from timm.layers import DropPath, calculate_drop_path_rates
-from timm.models import generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...errors import InputError
@@ -20,6 +20,7 @@ from ..checkpoints.records import on_drive, weight_record
 from ..layers.matrix_product import convolve
 from ..layers.merging import ConvBn, Mergeable, add_branch, conv_norm_act, sum_layers
 from ..layers.norm_layer import NormLayer, replace_norms
+from ..registry import register_model
 from .classifier import Blocks, StagedClassifier, build_classifier, check_stages
 
 FFN_RATIO = 4

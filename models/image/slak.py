@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from timm.layers import DropPath, LayerNorm2d, calculate_drop_path_rates
-from timm.models import generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...errors import InputError
@@ -19,6 +19,7 @@ from ..checkpoints.records import on_drive, weight_record
 from ..layers.matrix_product import feed_forward
 from ..layers.merging import ConvBn, Mergeable, add_branch, sum_layers
 from ..layers.norm_layer import NormLayer, replace_norms
+from ..registry import register_model
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages
 
 FFN_RATIO = 4

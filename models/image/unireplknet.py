@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from timm.layers import DropPath, LayerNorm2d, calculate_drop_path_rates
-from timm.models import generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...errors import InputError
@@ -18,6 +18,7 @@ from ...ops.norm.fusion import attempt_response_norm, can_enter, norm_act, sum_b
 from ..checkpoints.records import weight_record
 from ..layers.merging import Mergeable, add_branch, fold_norm
 from ..layers.norm_layer import NormLayer, replace_norms
+from ..registry import register_model
 from .classifier import LAYER_NORM_EPS, ConvNeXtLayout, build_classifier, check_stages
 
 FFN_RATIO = 4

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from timm.layers import DropPath
+from timm.layers import DropPath, register_notrace_module
 from torch import Tensor, nn
 
 from ...errors import InputError
@@ -104,6 +104,7 @@ class Stage(nn.Module):
         return self.res_blocks(x)
 
 
+@register_notrace_module
 class WindowAverage(nn.Module):
     """The mean at every position of a window, which shrinks to fit a smaller map.
 

@@ -37,7 +37,7 @@ def takes_clips(model_name: str) -> bool:
 
 def check_clips(x: Tensor) -> Tensor:
     """`nn.Conv3d` would take a batch of three images for one clip."""
-    if x.ndim != 5:
+    if isinstance(x, Tensor) and x.ndim != 5:  # a tracer's proxy has no rank
         raise InputError(f"a video model takes (batch, channels, frames, height, width), got shape {tuple(x.shape)}")
     return x
 

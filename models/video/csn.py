@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from timm.layers import calculate_drop_path_rates
-from timm.models import generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...ops.norm.fusion import norm_act
 from ..image.classifier import check_stages
+from ..registry import register_model
 from .clip_resnet import Bottleneck, ClipResNet, Foldable, ResidualBlock, Stage, WindowAverage, kinetics_record
 from .clips import build_clip_classifier
 

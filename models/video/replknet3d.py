@@ -6,13 +6,14 @@ The layers keep their 2-D names, so a RepLKNet checkpoint loads by inflation.
 from typing import Any
 
 import torch
-from timm.models import generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...ops import DepthwiseConv3d
 from ..image.replknet import LargeKernelBlock, RepLKNet
 from ..image.replknet import default_cfgs as image_records
 from ..layers.norm_layer import NormLayer, replace_norms
+from ..registry import register_model
 from .clips import build_clip_classifier, check_clips, clip_record, pool_clips
 
 LARGE_KERNEL_FRAMES = 3

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from timm.layers import calculate_drop_path_rates, make_divisible
-from timm.models import generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...ops import DepthwiseConv3d
 from ...ops.norm.fusion import norm_act
 from ..image.classifier import check_stages
+from ..registry import register_model
 from .clip_resnet import (
     Bottleneck,
     ClipResNet,
@@ -56,7 +57,7 @@ class SqueezeExcite(nn.Module):
         # As linear layers, which the host launches sooner than cuDNN's convolutions.
         squeeze, _, excite, _ = self.block
         squeezed = F.linear(x.mean((2, 3, 4)), squeeze.weight.flatten(1), squeeze.bias).relu()
-        return x * F.linear(squeezed, excite.weight.flatten(1), excite.bias).sigmoid().view(*x.shape[:2], 1, 1, 1)
+        return x * F.linear(squeezed, excite.weight.flatten(1), excite.bias).sigmoid()[:, :, None, None, None]
 
 
 class ProjectedPool(Foldable):

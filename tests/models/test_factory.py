@@ -2,6 +2,7 @@
 
 import pytest
 import timm
+import torch
 from widekernel import models
 from widekernel.errors import UserError
 from widekernel.models.checkpoints.records import find_record
@@ -34,3 +35,24 @@ def test_a_model_that_fails_with_its_defaults_is_no_user_error(monkeypatch):
     with pytest.raises(ValueError, match="fault") as caught:
         models.create_model("replknet_nano")
     assert not isinstance(caught.value, UserError)
+
+
+def test_our_name_builds_our_model_after_another_file_takes_it_over(tmp_path):
+    ours, record = timm.model_entrypoint("unireplknet_mini"), find_record("unireplknet_mini")
+    torch.save(models.create_model("unireplknet_mini", num_classes=7).state_dict(), tmp_path / "weights.pth")
+
+    def unireplknet_mini(**_):
+        return torch.nn.Identity()
+
+    with pytest.warns(UserWarning, match="Overwriting"):
+        timm.models.register_model(unireplknet_mini)
+    try:
+        assert isinstance(timm.create_model("unireplknet_mini"), torch.nn.Identity)
+        assert isinstance(models.create_model("unireplknet_mini"), models.UniRepLKNet)
+        loaded = models.create_model("unireplknet_mini.untrained", checkpoint=tmp_path / "weights.pth")
+        assert (loaded.num_classes, loaded.pretrained_cfg["input_size"]) == (7, record.input_size)
+        with pytest.raises(UserError, match=r"tag \(nope\)"):
+            models.create_model("unireplknet_mini.nope")
+    finally:
+        with pytest.warns(UserWarning, match="Overwriting"):
+            timm.models.register_model(ours)

@@ -184,7 +184,7 @@ def test_a_backbone_keeps_no_unused_parameter(name, images, out_indices):
 @pytest.mark.parametrize("coarse", [False, True])
 def test_layer_groups_rise_from_stem_to_head(model, coarse):
     groups = group_parameters(model, model.group_matcher(coarse), reverse=True)
-    stages = [f"{info['module']}." for info in model.feature_info]
+    stages = [info["module"].removesuffix(".output") + "." for info in model.feature_info]
     by_stage = [min(group for key, group in groups.items() if key.startswith(stage)) for stage in stages]
     order = [groups[f"{model.pretrained_cfg['first_conv']}.weight"], *by_stage, groups["head.weight"]]
     assert order == sorted(set(order)) and order[0] == 0
