@@ -11,9 +11,10 @@ import torch
 from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from timm.utils import reparameterize_model
 from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
 
-from ...errors import DivergenceError
-from ...ops import accelerate
+from ...errors import DivergenceError, InputError
+from ...ops import accelerate, torch_internals
 from ...ops.subclassing import original_class
 from ..layers.merging import fold_statistics, is_plain_convolution, match_merged_form
 
@@ -24,14 +25,28 @@ TOLERANCE = 1e-4
 
 _TIMM_MERGING = ("fuse", "reparameterize", "switch_to_deploy")
 # Exact types: a subclass may do anything.
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, BatchNormAct2d, SyncBatchNormAct)
+_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(BatchNormAct2d, SyncBatchNormAct, FrozenBatchNorm2d),
+)
 
 
-def difference(got: Tensor, want: Tensor) -> float:
-    """The relative L2 error, which is infinite for another shape or NaN."""
-    if got.shape != want.shape:
+def tensors_in(output: Any) -> list[Tensor]:
+    """Those in lists, tuples and dicts, at any depth."""
+    return [leaf for leaf in torch_internals.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
+
+
+def difference(got: Any, want: Any) -> float:
+    """The largest relative L2 error among the tensors of two outputs. It is infinite for another shape or NaN."""
+    got, want = tensors_in(got), tensors_in(want)
+    if [each.shape for each in got] != [each.shape for each in want]:
         return torch.inf
-    error = (got.double() - want.double()).norm() / want.double().norm().clamp_min(1e-30)
+    return max(map(_relative_error, got, want), default=0.0)
+
+
+def _relative_error(got: Tensor, want: Tensor) -> float:
+    got, want = got.detach().cpu().double(), want.detach().cpu().double()  # Apple's GPUs have no float64
+    error = (got - want).norm() / want.norm().clamp_min(1e-30)
     return error.nan_to_num(torch.inf, torch.inf).item()
 
 
@@ -39,15 +54,15 @@ def merge_for_inference(model: nn.Module, example: Tensor) -> nn.Module:
     """A copy in eval mode, with branches merged and every BatchNorm that alone reads a convolution folded into it.
 
     Each step is checked on the input `example`. One that would change the outputs is left out, with a warning.
+    The model may return a tensor, or lists, tuples and dicts of them.
     """
     merged = copy.deepcopy(model).eval()
     with torch.no_grad():
         want = merged(example)
-    if not want.isfinite().all():
-        raise DivergenceError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
+    _check_outputs(want)
     steps = {"merge branches": _merge_branches, "fold BatchNorm": lambda model: _fold_norms(model, example)}
     for purpose, step in steps.items():
-        attempt = copy.deepcopy(merged)
+        attempt = copy.deepcopy(merged).eval()  # a copy of an FX feature extractor is back in train mode
         try:
             step(attempt)
             with torch.no_grad():
@@ -60,6 +75,17 @@ def merge_for_inference(model: nn.Module, example: Tensor) -> nn.Module:
         else:
             logger.warning("to %s would change this model's outputs by %.1e, so that step is left out", purpose, error)
     return merged
+
+
+def _check_outputs(output: Any) -> None:
+    if not (tensors := tensors_in(output)):
+        raise InputError(
+            f"the model must return tensors, or lists, tuples and dicts of them; got {type(output).__name__}"
+        )
+    if not all(each.isfinite().all() for each in tensors):
+        raise DivergenceError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
+    if not any(each.numel() for each in tensors):
+        logger.warning("the model finds nothing in the example, so merging goes unchecked; give it a real image")
 
 
 def count_norms(model: nn.Module) -> int:
@@ -151,7 +177,9 @@ def _foldable_pairs(model: nn.Module, example: Tensor) -> list[tuple[nn.Module, 
                 hooks.enter_context(layer.register_forward_hook(note_convolution))
             elif _is_foldable(layer):
                 hooks.enter_context(layer.register_forward_pre_hook(note_norm))
-        readers = _count_readers(model(example[:1].detach().requires_grad_()))
+        # A detector takes a list of images.
+        sample = torch_internals.pytree.tree_map(lambda each: each.detach().requires_grad_(), example[:1])
+        readers = _count_readers(tensors_in(model(sample)))
     for layer in model.modules():
         if isinstance(cache := getattr(layer, "attention_bias_cache", None), dict):
             cache.clear()  # timm's attention keeps tensors of that graph, which cannot be copied
@@ -164,9 +192,9 @@ def _foldable_pairs(model: nn.Module, example: Tensor) -> list[tuple[nn.Module, 
     ]
 
 
-def _count_readers(output: Tensor) -> Counter[Any]:
-    readers: Counter[Any] = Counter([output.grad_fn])
-    waiting: list[Any] = [output.grad_fn]
+def _count_readers(outputs: list[Tensor]) -> Counter[Any]:
+    readers: Counter[Any] = Counter(output.grad_fn for output in outputs if output.grad_fn)
+    waiting: list[Any] = list(readers)
     while waiting:
         for node, _ in waiting.pop().next_functions:
             if node is not None:

@@ -1,23 +1,27 @@
-"""A classifier in its fastest form for inference."""
+"""A model in its fastest form for inference."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ...ops import backends, layout
+from ...ops import backends, layout, torch_internals
 from ...ops.runtime.capture import CapturedCall
 from ..devices import true_float32
 from ..layers.merging import is_plain_convolution
 from .folding import merge_for_inference
 
+logger = logging.getLogger(__name__)
+
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class FastInference:
-    """A frozen copy of a classifier: merged, with its weights cast once, and on a GPU replayed as a CUDA graph.
+    """A frozen copy of a model: merged, with its weights cast once, and on a GPU replayed as a CUDA graph.
 
     Args:
         example: A batch on the model's device. Batches of its shape are replayed, and others run layer by layer.
@@ -57,15 +61,18 @@ class FastInference:
 
         self._backend = backends.requested(None)
         self._plain = partial(_run, self.model, self._dtype, self._layout)
-        self._fast: Callable[[Tensor], Tensor] = torch.compile(self._plain, dynamic=False) if compile else self._plain
+        self._fast: Callable[[Tensor], Any] = torch.compile(self._plain, dynamic=False) if compile else self._plain
         if cuda_graph and example.is_cuda:
             with torch.cuda.device(self._device), torch.no_grad():
                 held = torch.zeros(self._shape, device=self._device).contiguous(memory_format=self._layout)
-                self._fast = CapturedCall(self._fast, held)
+                try:
+                    self._fast = CapturedCall(self._fast, held.copy_(example))
+                except RuntimeError as error:  # a detector's shapes depend on what it finds
+                    logger.warning("this model runs without a CUDA graph: %s", str(error).partition("\n")[0])
 
     @torch.no_grad()
-    def __call__(self, images: Tensor) -> Tensor:
-        """The logits, in fp32."""
+    def __call__(self, images: Tensor) -> Any:
+        """What the model returns, with its floating-point tensors in fp32."""
         if not images.is_floating_point():
             raise TypeError(f"images must be normalised floating-point values, got {images.dtype}")
         if images.dim() != len(self._shape):
@@ -77,10 +84,15 @@ class FastInference:
             return self._fast(images)
 
 
-def _run(model: nn.Module, dtype: torch.dtype, memory_format: torch.memory_format, images: Tensor) -> Tensor:
+def _run(model: nn.Module, dtype: torch.dtype, memory_format: torch.memory_format, images: Tensor) -> Any:
     half = dtype != torch.float32
     with torch.autocast(images.device.type, dtype if half else None, enabled=half, cache_enabled=False):
-        return model(images.float().contiguous(memory_format=memory_format)).float()
+        output = model(images.float().contiguous(memory_format=memory_format))
+    return torch_internals.pytree.tree_map(_widened, output)
+
+
+def _widened(leaf: Any) -> Any:
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
 
 def _check(model: nn.Module, example: Tensor) -> None:

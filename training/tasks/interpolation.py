@@ -30,7 +30,7 @@ _SSIM_WINDOW = 11
 def frame_scores(made: Tensor, truth: Tensor) -> dict[str, Tensor]:
     """Of each frame, after rounding to 8 bits. PSNR has a ceiling, so that one perfect frame leaves the mean finite."""
     made = made.clamp(0, 1).mul(255).round() / 255
-    error = (made - truth).double().square().mean((1, 2, 3))
+    error = (made - truth).float().square().mean((1, 2, 3))
     bottom, right = (max(0, _SSIM_WINDOW - size) for size in truth.shape[2:])
     made, truth = (F.pad(frame, (0, right, 0, bottom), mode="replicate") for frame in (made, truth))
     ssim: Any = structural_similarity_index_measure(made, truth, data_range=1.0, reduction="none")

@@ -73,7 +73,7 @@ class Task(LightningModule):
 
     def summarise(self, values: dict[str, Tensor]) -> dict[str, float]:
         """The metrics to report, from the values of all samples on all ranks."""
-        return {name: per_sample.double().mean().item() for name, per_sample in values.items()}
+        return {name: per_sample.cpu().double().mean().item() for name, per_sample in values.items()}
 
     def report_details(self, folder: RunFolder | None) -> None:
         """Log, and write to the folder, what `sample_values` show beyond the metrics."""
