@@ -11,14 +11,34 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .depthwise.functional import depthwise_conv2d, depthwise_conv3d
-from .depthwise.module import DepthwiseConv2d, DepthwiseConv3d
+from .depthwise import functional
+from .depthwise import module as depthwise
 from .norm import library_layers
 from .norm import module as norms
 from .runtime.graphs import replay_calls
 from .subclassing import Mixin, class_of, set_class, subclass
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_LAYERS: dict[Any, Any] = {
+    nn.Conv1d: depthwise.DepthwiseConv1d,
+    nn.Conv2d: depthwise.DepthwiseConv2d,
+    nn.Conv3d: depthwise.DepthwiseConv3d,
+    nn.ConvTranspose1d: depthwise.DepthwiseConvTranspose1d,
+    nn.ConvTranspose2d: depthwise.DepthwiseConvTranspose2d,
+    nn.ConvTranspose3d: depthwise.DepthwiseConvTranspose3d,
+}
+# With the number of their axes.
+_CONVOLUTIONS: dict[Callable, tuple[Callable, int]] = {
+    torch.conv1d: (functional.depthwise_conv1d, 1),
+    torch.conv2d: (functional.depthwise_conv2d, 2),
+    torch.conv3d: (functional.depthwise_conv3d, 3),
+}
+_TRANSPOSED_CONVOLUTIONS: dict[Callable, tuple[Callable, int]] = {
+    torch.conv_transpose1d: (functional.depthwise_conv_transpose1d, 1),
+    torch.conv_transpose2d: (functional.depthwise_conv_transpose2d, 2),
+    torch.conv_transpose3d: (functional.depthwise_conv_transpose3d, 3),
+}
 
 
 def accelerate(model: Model, graph: bool = False) -> Model:
@@ -40,9 +60,9 @@ def accelerate(model: Model, graph: bool = False) -> Model:
 
 def _converted_class(layer: Any, mixins: dict[type, type]) -> Any:
     original = class_of(layer)
-    if isinstance(layer, (nn.Conv2d, nn.Conv3d)):
+    if issubclass(original, tuple(_LAYERS)):
         # A layer with one input channel is a dense convolution to PyTorch, and fast as such.
-        is_new = layer.groups == layer.in_channels > 1 and not isinstance(layer, (DepthwiseConv2d, DepthwiseConv3d))
+        is_new = layer.groups == layer.in_channels > 1 and not isinstance(layer, tuple(_LAYERS.values()))
         return _depthwise_class(original) if is_new else None
     if original in mixins:
         return subclass(mixins[original], original)
@@ -64,25 +84,48 @@ def _convolve(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    axes, ours = (2, depthwise_conv2d) if function is torch.conv2d else (3, depthwise_conv3d)
-    is_real = isinstance(input, Tensor) and input.is_floating_point()
-    if is_real and input.dim() > axes and groups == input.shape[-axes - 1] > 1:
+    ours, axes = _CONVOLUTIONS[function]
+    if _is_depthwise(input, axes, groups):
         return ours(input, weight, bias, stride, padding, dilation)
     return function(input, weight, bias, stride, padding, dilation, groups)
 
 
+def _convolve_transposed(
+    function: Callable,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    ours, axes = _TRANSPOSED_CONVOLUTIONS[function]
+    if _is_depthwise(input, axes, groups):
+        return ours(input, weight, bias, stride, padding, output_padding, dilation)
+    return function(input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def _is_depthwise(input: Any, axes: int, groups: int) -> bool:
+    is_real = isinstance(input, Tensor) and input.is_floating_point()
+    return is_real and input.dim() > axes and groups == input.shape[-axes - 1] > 1
+
+
 class _RedirectDepthwise(TorchFunctionMode):
-    """Hands depthwise calls of `F.conv2d` and `F.conv3d` to our operators."""
+    """Hands depthwise calls of PyTorch's convolution functions to our operators."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is torch.conv2d or func is torch.conv3d:
+        if func in _CONVOLUTIONS:
             return _convolve(func, *args, **(kwargs or {}))
+        if func in _TRANSPOSED_CONVOLUTIONS:
+            return _convolve_transposed(func, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
 @cache
 def _depthwise_class(original: Any) -> Any:
-    plain, ours = (nn.Conv2d, DepthwiseConv2d) if issubclass(original, nn.Conv2d) else (nn.Conv3d, DepthwiseConv3d)
+    plain, ours = next(pair for pair in _LAYERS.items() if issubclass(original, pair[0]))
     if original is plain:
         return ours
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from widekernel import ops
 from widekernel.ops.depthwise.geometry import Geometry
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -25,7 +26,7 @@ class Results(NamedTuple):
 
 
 def memory_format(rank, channels_last):
-    if not channels_last:
+    if not channels_last or rank == 3:
         return torch.contiguous_format
     return torch.channels_last if rank == 4 else torch.channels_last_3d
 
@@ -56,6 +57,8 @@ class Case(NamedTuple):
     def zeros(self):
         """Per axis, the number of zeros before and after the input."""
         padding = self.options()["padding"]
+        if padding == "causal":
+            return [(reach, 0) for reach in self.reach()]
         if padding == "same":
             return [(reach // 2, reach - reach // 2) for reach in self.reach()]
         return [(count, count) for count in self.per_axis(0 if padding == "valid" else padding)]
@@ -77,10 +80,18 @@ class Case(NamedTuple):
             channels_last=channels_last,
         )
 
+    def shapes(self):
+        """Of input, weight and output."""
+        geometry = self.geometry()
+        return geometry.input_shape, geometry.weight_shape, geometry.output_shape
+
+    def function(self):
+        return getattr(ops, f"depthwise_conv{len(self.shape) - 2}d")
+
     def tensors(self, dtype, channels_last=False, device="cpu", seed=0):
         """Random operands, the same on every device."""
         generator = torch.Generator().manual_seed(seed)
-        geometry = self.geometry()
+        input_shape, weight_shape, output_shape = self.shapes()
         layout = memory_format(len(self.shape), channels_last)
 
         def draw(shape, layout=torch.contiguous_format):
@@ -88,10 +99,10 @@ class Case(NamedTuple):
             return torch.empty(shape, dtype=dtype, device=device, memory_format=layout).copy_(values)
 
         return Tensors(
-            draw(geometry.input_shape, layout),
-            draw(geometry.weight_shape),
-            draw(geometry.weight_shape[:1]) if self.bias else None,
-            draw(geometry.output_shape, layout),
+            draw(input_shape, layout),
+            draw(weight_shape),
+            draw(output_shape[1:2]) if self.bias else None,
+            draw(output_shape, layout),
         )
 
     def exact(self, tensors):
@@ -100,8 +111,44 @@ class Case(NamedTuple):
             None if tensor is None else tensor.detach().double().contiguous().requires_grad_() for tensor in tensors
         )
         padded = F.pad(input, [count for zeros in reversed(self.zeros()) for count in zeros])
-        convolve = F.conv2d if input.dim() == 4 else F.conv3d
+        convolve = getattr(F, f"conv{input.dim() - 2}d")
         output = convolve(padded, weight, bias, self.stride, 0, self.dilation, input.shape[1])
+        output.backward(grad_output.detach())
+        return Results(output.detach(), input.grad, weight.grad, None if bias is None else bias.grad)
+
+
+class TransposedCase(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kernel: int | tuple[int, ...]
+    stride: int | tuple[int, ...] = 1
+    padding: int | tuple[int, ...] = 0
+    output_padding: int | tuple[int, ...] = 0
+    dilation: int | tuple[int, ...] = 1
+    multiplier: int = 1
+    bias: bool = True
+
+    per_axis, tensors = Case.per_axis, Case.tensors
+
+    def options(self):
+        return {name: getattr(self, name) for name in ("stride", "padding", "output_padding", "dilation")}
+
+    def function(self):
+        return getattr(ops, f"depthwise_conv_transpose{len(self.shape) - 2}d")
+
+    def shapes(self):
+        batch, channels, *size = self.shape
+        axes = zip(size, *map(self.per_axis, (self.kernel, *self.options().values())), strict=True)
+        out_size = [(n - 1) * s - 2 * p + d * (k - 1) + extra + 1 for n, k, s, p, extra, d in axes]
+        weight_shape = (channels, self.multiplier, *self.per_axis(self.kernel))
+        return self.shape, weight_shape, (batch, channels * self.multiplier, *out_size)
+
+    def exact(self, tensors):
+        input, weight, bias, grad_output = (
+            None if tensor is None else tensor.detach().double().contiguous().requires_grad_() for tensor in tensors
+        )
+        convolve = getattr(F, f"conv_transpose{input.dim() - 2}d")
+        output = convolve(input, weight, bias, groups=input.shape[1], **self.options())
         output.backward(grad_output.detach())
         return Results(output.detach(), input.grad, weight.grad, None if bias is None else bias.grad)
 
@@ -155,6 +202,39 @@ CASES_3D = [
 ]
 
 CASES = CASES_2D + CASES_3D
+
+CASES_1D = [
+    Case("1d-51", (3, 4, 160), 51),
+    Case("1d-255", (2, 3, 700), 255, bias=False),
+    Case("1d-even-same", (2, 3, 21), 4, padding="same"),
+    Case("1d-kernel-longer-than-the-signal", (2, 5, 9), 31),
+    Case("1d-length-1", (257, 23, 1), 5),
+    Case("1d-all-at-once", (2, 3, 37), 4, stride=3, padding=5, dilation=2, multiplier=2),
+    Case("causal-31", (3, 4, 100), 31, padding="causal"),
+    Case("causal-4", (1, 249, 16), 4, padding="causal", bias=False),
+    Case("causal-255-on-40", (2, 1, 40), 255, padding="causal"),
+    Case("causal-1", (2, 3, 7), 1, padding="causal"),
+    Case("causal-length-1", (2, 3, 1), 3, padding="causal"),
+    Case("causal-dilated", (2, 3, 50), 3, padding="causal", dilation=8),
+    Case("causal-all-at-once", (2, 3, 38), 4, stride=3, padding="causal", dilation=2, multiplier=2),
+    Case("causal-stride-beyond-the-kernel", (2, 3, 14), 2, stride=5, padding="causal"),
+]
+
+TRANSPOSED_CASES = [
+    TransposedCase("transposed-5x5x5", (2, 4, 3, 4, 5), 5, stride=2, padding=2),
+    TransposedCase("transposed-7x7", (3, 8, 9, 8), 7, stride=2, padding=3, output_padding=1),
+    TransposedCase("transposed-stride-1", (2, 8, 12, 16), 13, padding=(6, 2)),
+    TransposedCase("transposed-even-kernel", (1, 23, 5, 6), 4, stride=2, padding=1, bias=False),
+    TransposedCase("transposed-stride-beyond-the-kernel", (2, 3, 4, 5), 2, stride=(3, 5), output_padding=(2, 4)),
+    TransposedCase("transposed-padding-beyond-the-kernel", (2, 3, 9, 8), 3, stride=2, padding=(4, 6)),
+    TransposedCase("transposed-1x1-map", (257, 249, 1, 1), 3, stride=2),
+    TransposedCase("transposed-one-channel-multiplied", (2, 1, 4, 5), 3, stride=2, multiplier=4),
+    TransposedCase("transposed-output-padding-beyond-the-stride", (2, 3, 4, 5), 3, (1, 2), 1, (2, 3), (3, 4)),
+    TransposedCase("transposed-all-at-once", (2, 3, 4, 5), (3, 4), (2, 3), (1, 2), (1, 2), (3, 2), multiplier=3),
+    TransposedCase("transposed-all-at-once-3d", (2, 2, 3, 2, 4), (2, 3, 2), (2, 1, 3), (1, 0, 2), (1, 1, 0), 2, 2),
+    TransposedCase("transposed-1d", (2, 5, 33), 12, stride=2, padding=5),
+    TransposedCase("transposed-1d-length-1", (2, 3, 1), 8, stride=4, output_padding=3, dilation=2, multiplier=2),
+]
 
 
 def random_case(seed):

@@ -7,8 +7,7 @@ from widekernel import ops
 
 
 def convolve(case, input, weight, bias, backend=None):
-    function = ops.depthwise_conv2d if len(case.shape) == 4 else ops.depthwise_conv3d
-    return function(input, weight, bias, **case.options(), backend=backend)
+    return case.function()(input, weight, bias, **case.options(), backend=backend)
 
 
 def run(case, tensors, backend=None, function=convolve):

@@ -26,9 +26,9 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
     return _run("forward", geometry, input, weight, bias, result=output)
 
 
-def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry, bias: Tensor | None = None) -> Tensor:
     grad_input = layout.empty(grad_output, geometry.input_shape, geometry.channels_last)
-    return _run("input_gradient", geometry, grad_output, weight, result=grad_input)
+    return _run("input_gradient", geometry, grad_output, weight, bias, result=grad_input)
 
 
 def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry) -> Tensor:
@@ -70,12 +70,12 @@ def _run(name: str, geometry: Geometry, *operands: Tensor | None, result: Tensor
 
 @functools.lru_cache(maxsize=1024)
 def _describe(geometry: Geometry) -> bytes:
-    """The source's `Geometry`, which always has three axes: in 2-D the batch is the first."""
-    g = geometry
+    """The source's `Geometry`, which always has three axes: in 1-D and 2-D the batch is the first."""
+    g = geometry.as_volume()
     axes = list(zip(g.size, g.out_size, g.kernel, g.stride, g.dilation, g.padding, strict=True))
-    batch_is_depth = len(axes) == 2
+    batch_is_depth = g.flat
     if batch_is_depth:
-        axes.insert(0, (g.batch, g.batch, 1, 1, 1, 0))
+        axes[0] = (g.batch, g.batch, 1, 1, 1, 0)
     header = (1 if batch_is_depth else g.batch, g.channels, g.multiplier, g.channels_last, batch_is_depth)
     return struct.pack("23q", *header, *axes[0], *axes[1], *axes[2])
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ... import moves
 from ..runtime import gpu as runtime
 from ..runtime.plan import MOST_INDICES, Gpu
+from .aten import add_bias
 from .geometry import Geometry, Sizes
 from .plans import choice, helpers
 from .plans.variants import sum_type, with_weights_in
@@ -53,10 +54,14 @@ class Passes:
         return self._correlation(plan, geometry.input_shape, geometry.output_shape)
 
     @cached_property
-    def input_gradient(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def input_gradient(self) -> Callable[..., Tensor]:
+        """A transposed convolution also passes its bias."""
         geometry = self._geometry
         plan = choice.input_gradient(geometry, self._dtype, self._gpu.properties)
-        return self._correlation(plan, geometry.output_shape, geometry.input_shape)
+        run = self._correlation(plan, geometry.output_shape, geometry.input_shape)
+        if plan.launch.variant.source.stem == "direct_input_gradient":  # which ignores its bias
+            return lambda grad_output, weight, bias=None: add_bias(run(grad_output, weight), bias)
+        return run
 
     @cached_property
     def weight_gradient(self) -> Callable[[Tensor, Tensor], Tensor]:

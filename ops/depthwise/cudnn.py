@@ -28,15 +28,14 @@ def absence(device: torch.device) -> str | None:
 
 def transposed(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> tuple:
     """ATen's arguments for the transposed convolution from our output to our input."""
-    g = geometry
-    output_padding = [max(0, spare) for spare in aten.surplus(g)]
-    arguments = (grad_output, weight, None, g.stride, g.padding, g.dilation, True, output_padding, g.channels)
+    g = aten.extended(geometry)
+    arguments = (grad_output, weight, None, g.stride, g.padding, g.dilation, True, aten.surplus(g), g.channels)
     # ATen avoids some releases of cuDNN on some shapes, and its fallback must not pass for cuDNN.
     can_ask = grad_output.is_cuda and not torch.compiler.is_dynamo_compiling()
     if can_ask and torch_internals.select_conv_backend(*arguments) != torch_internals.CUDNN_TRANSPOSE:
         raise UnavailableError(
             f"backend 'cudnn' cannot run: PyTorch does not use cuDNN {torch.backends.cudnn.version()} "
-            f"for a {weight.dtype} input of shape {g.input_shape} with kernel {g.kernel}"
+            f"for a {weight.dtype} input of shape {geometry.input_shape} with kernel {g.kernel}"
         )
     return arguments
 
@@ -46,12 +45,12 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
     output = torch.ops.aten.convolution_backward.default(
         aten.extend(input, geometry), *transposed(unread, weight, geometry), (True, False, False)
     )[0]
-    return output if bias is None else output.add_(bias.view(-1, *(1,) * len(geometry.size)))
+    return aten.add_bias(output, bias)
 
 
-def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry, bias: Tensor | None = None) -> Tensor:
     with torch_internals.DisableAutocast():
-        return aten.crop(torch.convolution(*transposed(grad_output, weight, geometry)), geometry)
+        return aten.add_bias(aten.crop(torch.convolution(*transposed(grad_output, weight, geometry)), geometry), bias)
 
 
 def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry) -> Tensor:

@@ -38,8 +38,8 @@ class _InFloat32:
         )
 
     @staticmethod
-    def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-        return aten.input_gradient(grad_output.float(), weight.float(), geometry).to(weight.dtype)
+    def input_gradient(grad_output: Tensor, weight: Tensor, geometry: Geometry, bias: Tensor | None) -> Tensor:
+        return aten.input_gradient(grad_output.float(), weight.float(), geometry, bias).to(weight.dtype)
 
     @staticmethod
     def weight_gradient(input: Tensor, grad_output: Tensor, geometry: Geometry) -> Tensor:
@@ -51,7 +51,9 @@ class _WithGeometry:
 
     def __init__(self, passes: Any, geometry: Geometry) -> None:
         self.forward = partial(passes.forward, geometry=geometry)
-        self.input_gradient = partial(passes.input_gradient, geometry=geometry)
+        self.input_gradient = lambda grad_output, weight, bias: passes.input_gradient(
+            grad_output, weight, geometry, bias
+        )
         self.weight_gradient = partial(passes.weight_gradient, geometry=geometry)
 
 
@@ -98,11 +100,13 @@ class Convolution:
         backends.note_run(self.backend)
         return layout.with_strides(output, self.output_strides, self.memory_format)
 
-    def input_gradient(self, grad_output: Tensor, weight: Tensor) -> Tensor:
+    def input_gradient(self, grad_output: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Also the forward pass of the transposed convolution, which may have a `bias`."""
         if not self.geometry.batch:
             return grad_output.new_empty_strided(self.geometry.input_shape, self.input_strides)
         grad_output = layout.dense(grad_output, self.memory_format)
-        grad_input = self.passes.input_gradient(grad_output, weight.contiguous())
+        bias = None if bias is None else bias.contiguous()
+        grad_input = self.passes.input_gradient(grad_output, weight.contiguous(), bias)
         backends.note_run(self.backend)
         return layout.with_strides(grad_input, self.input_strides, self.memory_format)
 

@@ -1,91 +1,104 @@
-"""A depthwise convolution on ordinary tensors, as a `binding.Call`."""
+"""A depthwise convolution, transposed or not, on ordinary tensors, as a `binding.Call`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import backends, binding, layout, modes, torch_internals
 from ..binding import Gradients, Operands
-from . import arguments, definition, operator
+from . import arguments, definition, operator, widening
 from .dispatch import Convolution
 
 
 class _Call:
     def __init__(self, operands: Operands, options: tuple) -> None:
-        stride, padding, dilation, self._backend, self._autocast_device, *_ = options
+        window, self._backend, self._autocast_device, *_ = options
         input, weight, bias = operands
         with torch.no_grad():
             cast = modes.autocast(self._autocast_device, *operands) if self._autocast_device else operands
         shapes = operator.forward_shapes(*cast)
         channels_last = layout.is_channels_last(input.shape, input.stride())
-        geometry = arguments.checked_geometry(*shapes, stride, padding, dilation, channels_last)
-        self._options = arguments.check_options(len(geometry.size), stride, padding, dilation)
+        self._options = arguments.check_window(input.dim() - 2, window)
+        self._is_transposed = arguments.is_transposed(window)
+        if self._is_transposed:
+            arguments.check_shapes(*shapes, transposed=True)
+            geometry = arguments.transposed_geometry(input.shape, weight.shape, self._options, channels_last)
+        else:
+            stride, padding, dilation = window
+            geometry = arguments.checked_geometry(*shapes, stride, padding, dilation, channels_last)
+        self._widens = self._is_transposed and geometry.output_shape != input.shape
         self._dtype, offered = cast[0].dtype, weight.dtype if bias is None or bias.dtype == weight.dtype else None
         self._convolution = Convolution(geometry, self._dtype, input.device, self._backend, offered)
         self._casts_input = input.dtype != self._dtype
         self._casts_weight = self._convolution.weight_dtype != offered
         # A channels-last weight differs only in the stride of its axis of length 1, but DDP warns of that.
         differs = weight.is_contiguous() and weight.stride() != self._convolution.weight_strides
-        self._weight_strides = weight.stride() if differs else None
+        self._weight_strides = weight.stride() if differs and weight.shape[1] == 1 else None
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._convolution.is_plain_pytorch:
             backends.note_run("torch")
-            output = definition.depthwise_conv(input, weight, bias, *self._options)
+            output = definition.for_window(self._options)(input, weight, bias, *self._options)
             return output.contiguous(memory_format=self._convolution.memory_format)
         if self._casts_input:
             input = input.to(self._dtype)
         if self._casts_weight:
             weight, bias = modes.autocast(self._autocast_device, weight, bias)
+        if self._widens:
+            input, _ = widening.padded(input, self._options)
+            input, weight = widening.multiplied(input, weight, self._convolution.geometry.channels_last)
         return binding.run(self, (input, weight, bias))
 
     def forward(self, operands: Operands, needed: Sequence[bool] | None) -> tuple[Tensor, Operands]:
         input, weight, bias = operands
         saved = () if needed is None else (input if needed[1] else None, weight if needed[0] else None)
-        return self._convolution.forward(input, weight, bias), saved
+        run = self._convolution.input_gradient if self._is_transposed else self._convolution.forward
+        return run(input, weight, bias), saved
 
     def backward(self, grad_output: Tensor, saved: Operands, needed: Sequence[bool]) -> Gradients:
         (input, weight), convolution = saved, self._convolution
         if needed[0] and needed[1]:
             grad_output = layout.dense(grad_output, convolution.memory_format)  # one copy at most, for both
-        grad_input = convolution.input_gradient(grad_output, weight) if needed[0] else None
-        grad_weight = convolution.weight_gradient(input, grad_output) if needed[1] else None
+        if self._is_transposed:
+            grad_input = convolution.forward(grad_output, weight, None) if needed[0] else None
+            grad_weight = convolution.weight_gradient(grad_output, input) if needed[1] else None
+        else:
+            grad_input = convolution.input_gradient(grad_output, weight) if needed[0] else None
+            grad_weight = convolution.weight_gradient(input, grad_output) if needed[1] else None
         if grad_weight is not None and self._weight_strides:
             grad_weight.as_strided_(grad_weight.shape, self._weight_strides)
         grad_bias = operator.bias_gradient(grad_output, convolution.weight_dtype) if needed[2] else None
         return grad_input, grad_weight, grad_bias
 
     def traced_backward(self, grad_output: Tensor, saved: Operands, needed: Sequence[bool]) -> Gradients:
-        (input, weight), geometry = saved, self._convolution.geometry
-        options = (*self._options, geometry.channels_last, self._backend)
+        (input, weight), g = saved, self._convolution.geometry
+        options = (g.stride, self._options[1], g.dilation, g.channels_last, self._backend)
         grad_input = grad_weight = None
-        if needed[0]:
-            grad_input = operator.input_gradient(grad_output, weight.to(self._dtype), geometry.input_shape, *options)
+        if needed[0] and self._is_transposed:
+            grad_input = operator.forward(grad_output, weight.to(self._dtype), None, *options)
+        elif needed[0]:
+            grad_input = operator.input_gradient(grad_output, weight.to(self._dtype), g.input_shape, *options)
         if needed[1]:
-            grad_weight = operator.weight_gradient(input, grad_output, geometry.kernel, *options)
+            maps = (grad_output, input) if self._is_transposed else (input, grad_output)
+            grad_weight = operator.weight_gradient(*maps, g.kernel, *options)
         return grad_input, grad_weight, operator.bias_gradient(grad_output) if needed[2] else None
 
 
 bindings = binding.Bindings(_Call)
 
 
-def depthwise_conv(
-    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, backend: str
-) -> Tensor:
-    """`input` has a batch axis."""
+def depthwise_conv(input: Tensor, weight: Tensor, bias: Tensor | None, window: tuple, backend: str) -> Tensor:
+    """`input` has a batch axis, and `window` is what `arguments.check_window` takes."""
     try:
-        hash((stride, padding, dilation))
+        hash(window)
     except TypeError:  # a list cannot be a key
-        stride, padding, dilation = arguments.check_options(input.dim() - 2, stride, padding, dilation)
-        padding = padding or "same"
+        window = arguments.check_window(input.dim() - 2, window)
+        window = (window[0], arguments.as_argument(window[1]), *window[2:])
     device_type = "cuda" if input.is_cuda else input.device.type
     autocast = (
         (device_type, torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else (None,)
     )
     # The types, since 1.0 is an error although it equals 1.
-    settings = torch_internals.cudnn_enabled(), type(stride), type(padding), type(dilation)
-    return bindings((input, weight, bias), (stride, padding, dilation, backend, *autocast, settings))(
-        input, weight, bias
-    )
+    settings = torch_internals.cudnn_enabled(), *map(type, window)
+    return bindings((input, weight, bias), (window, backend, *autocast, settings))(input, weight, bias)

@@ -1,8 +1,12 @@
-"""The sizes of one depthwise convolution, in two or three dimensions."""
+"""The sizes of one depthwise convolution, in one, two or three dimensions."""
 
 from typing import NamedTuple
 
 Sizes = tuple[int, ...]
+
+# A checked padding is a count for each axis, or one of these, which depend on the kernel.
+SAME = None
+CAUSAL: Sizes = ()
 
 
 class Geometry(NamedTuple):
@@ -10,6 +14,7 @@ class Geometry(NamedTuple):
 
     `padding` counts the zeros before the first element; those after the last follow from `out_size`.
     Output channel `c * multiplier + m` reads input channel `c`.
+    A transposed convolution has the geometry of the convolution whose input gradient it is.
     """
 
     batch: int
@@ -22,7 +27,7 @@ class Geometry(NamedTuple):
     padding: Sizes
     dilation: Sizes
     channels_last: bool
-    flat: bool = False  # whether the first axis is only the one that `as_volume` adds
+    flat: bool = False  # whether the first axis is only one that `as_volume` adds
 
     @property
     def input_shape(self) -> Sizes:
@@ -40,12 +45,13 @@ class Geometry(NamedTuple):
         """The same convolution with three axes."""
         if len(self.size) == 3:
             return self
+        ones = (1,) * (3 - len(self.size))
         return self._replace(
-            size=(1, *self.size),
-            out_size=(1, *self.out_size),
-            kernel=(1, *self.kernel),
-            stride=(1, *self.stride),
-            padding=(0, *self.padding),
-            dilation=(1, *self.dilation),
+            size=(*ones, *self.size),
+            out_size=(*ones, *self.out_size),
+            kernel=(*ones, *self.kernel),
+            stride=(*ones, *self.stride),
+            padding=(0,) * len(ones) + self.padding,
+            dilation=(*ones, *self.dilation),
             flat=True,
         )

@@ -1,7 +1,8 @@
-"""The three passes as `torch.library` operators, for 2-D and 3-D alike.
+"""The three passes as `torch.library` operators, for 1-D, 2-D and 3-D alike, and the transposed convolution.
 
 Each pass is linear in both of its operands and its two gradients are the other two passes, so derivatives of any
-order run on the same backend. `padding=None` is "same". `channels_last` is the layout of the maps returned. `auto` is
+order run on the same backend. The transposed convolution is the input gradient with a bias.
+`padding=None` is "same", and `padding=[]` is "causal". `channels_last` is the layout of the maps returned. `auto` is
 settled when an operator runs, not when it is traced, so one graph serves every size.
 """
 
@@ -22,6 +23,7 @@ from .dispatch import Convolution
 from .geometry import Geometry, Sizes
 
 _OPTIONS = "SymInt[] stride, SymInt[]? padding, SymInt[] dilation, bool channels_last, str backend"
+_OPTION_COUNT = len(_OPTIONS.split(","))
 _library = torch.library.Library("widekernel", "FRAGMENT")
 
 
@@ -35,12 +37,13 @@ def _define(name: str, operands: str) -> Any:
 forward = _define("depthwise_conv", "Tensor input, Tensor weight, Tensor? bias")
 input_gradient = _define("depthwise_conv_input_gradient", "Tensor grad_output, Tensor weight, SymInt[] input_shape")
 weight_gradient = _define("depthwise_conv_weight_gradient", "Tensor input, Tensor grad_output, SymInt[] kernel")
+transposed = _define("depthwise_conv_transpose", "Tensor input, Tensor weight, Tensor? bias, SymInt[] output_shape")
 
 Shapes = tuple[Sizes, Sizes, Sizes | None]  # of input, weight and bias
 
 
 def bias_gradient(grad_output: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    axes = (0, 2, 3) if grad_output.dim() == 4 else (0, 2, 3, 4)
+    axes = (0, 2, 3, 4)[: grad_output.dim() - 1]
     if grad_output.is_cuda or grad_output.element_size() > 2:
         return grad_output.sum(axes, dtype=dtype)
     # The CPU's half-precision sums round their partial results.
@@ -48,7 +51,7 @@ def bias_gradient(grad_output: Tensor, dtype: torch.dtype | None = None) -> Tens
 
 
 def _geometry(shapes: Shapes, stride: Sizes, padding: Sizes | None, dilation: Sizes, channels_last: bool) -> Geometry:
-    return arguments.checked_geometry(*shapes, stride, "same" if padding is None else padding, dilation, channels_last)
+    return arguments.checked_geometry(*shapes, stride, arguments.as_argument(padding), dilation, channels_last)
 
 
 @lru_cache(maxsize=4096)
@@ -80,9 +83,16 @@ def _weight_gradient_shapes(input: Tensor, grad_output: Tensor, kernel: Sequence
     return input.shape, (grad_output.shape[1], 1, *kernel), None
 
 
-def _check_grad_output(grad_output: Tensor, geometry: Geometry) -> None:
+def _transposed_shapes(input: Tensor, weight: Tensor, bias: Tensor | None, output_shape: Sequence[int]) -> Shapes:
+    _, weight_shape, bias_shape = forward_shapes(input, weight, bias)
+    if len(output_shape) < 2 or weight_shape[0] != output_shape[1]:
+        raise InputError(f"output_shape must have weight's {weight_shape[0]} channels, got {tuple(output_shape)}")
+    return tuple(output_shape), weight_shape, bias_shape
+
+
+def _check_grad_output(grad_output: Tensor, geometry: Geometry, name: str = "grad_output") -> None:
     if grad_output.shape != geometry.output_shape:
-        raise InputError(f"grad_output must have shape {geometry.output_shape}, got {tuple(grad_output.shape)}")
+        raise InputError(f"{name} must have shape {geometry.output_shape}, got {tuple(grad_output.shape)}")
 
 
 def _run_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
@@ -102,6 +112,15 @@ def _run_weight_gradient(input: Tensor, grad_output: Tensor, kernel: Sequence[in
     return convolution.weight_gradient(input, grad_output)
 
 
+def _run_transposed(
+    input: Tensor, weight: Tensor, bias: Tensor | None, output_shape: Sequence[int], *options: Any
+) -> Tensor:
+    backends.hold_for_recomputation()
+    convolution = _convolution(_transposed_shapes(input, weight, bias, output_shape), input, options)
+    _check_grad_output(input, convolution.geometry, "input")
+    return convolution.input_gradient(input, weight, bias)
+
+
 def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     geometry = _geometry(forward_shapes(input, weight, bias), *options[:-1])
     return layout.empty(input, geometry.output_shape, geometry.channels_last)
@@ -117,9 +136,16 @@ def _fake_weight_gradient(input: Tensor, grad_output: Tensor, kernel: Sequence[i
     return layout.empty(input, geometry.weight_shape)
 
 
+def _fake_transposed(
+    input: Tensor, weight: Tensor, bias: Tensor | None, output_shape: Sequence[int], *options: Any
+) -> Tensor:
+    geometry = _geometry(_transposed_shapes(input, weight, bias, output_shape), *options[:-1])
+    return layout.empty(input, geometry.input_shape, geometry.channels_last)
+
+
 def _save_operands(ctx: Any, inputs: tuple, output: Tensor) -> None:
     """Each operand is needed only for the gradient of the other."""
-    first, second, _, *ctx.options = inputs
+    first, second, ctx.options = inputs[0], inputs[1], inputs[-_OPTION_COUNT:]
     ctx.shapes = first.shape, second.shape
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
 
@@ -160,6 +186,11 @@ def _differentiate_weight_gradient(ctx: Any, grad: Tensor) -> tuple:
     )
 
 
+def _differentiate_transposed(ctx: Any, grad: Tensor) -> tuple:
+    grad_input, grad_weight, *nothing = _differentiate_input_gradient(ctx, grad)
+    return grad_input, grad_weight, bias_gradient(grad) if ctx.needs_input_grad[2] else None, *nothing
+
+
 def _forward_flops(input: Sizes, weight: Sizes, *_: Any, out_shape: Sizes, **__: Any) -> int:
     return 2 * prod(out_shape) * prod(weight[2:])
 
@@ -186,4 +217,6 @@ _register(
 _register(
     weight_gradient, _run_weight_gradient, _fake_weight_gradient, _differentiate_weight_gradient, _weight_gradient_flops
 )
+_register(transposed, _run_transposed, _fake_transposed, _differentiate_transposed, _input_gradient_flops)
 modes.register_autocast(_library, forward)
+modes.register_autocast(_library, transposed)

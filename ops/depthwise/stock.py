@@ -11,23 +11,25 @@ from . import arguments, aten, cudnn, definition
 from .geometry import Geometry
 
 
-def compiled(input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple, backend: str) -> Tensor | None:
+def compiled(input: Tensor, weight: Tensor, bias: Tensor | None, window: tuple, backend: str) -> Tensor | None:
     """The output, or `None` if the registered operator is to run."""
     if backend in backends.WITH_OUR_KERNELS or not torch.compiler.is_compiling() or torch_internals.is_exporting():
         return None
     absence = _cudnn_absence(input.device)
     if (backend == "torch" or absence) and backends.compiles_definition(backend, "depthwise convolution", absence):
-        return definition.depthwise_conv(input, weight, bias, *options)
+        return definition.for_window(window)(input, weight, bias, *window)
     input, weight, bias = modes.autocast_if_enabled(input, weight, bias)  # type: ignore[arg-type]
     check_alike("input", input, "weight", weight)
     check_alike("input", input, "bias", bias)
-    stride, padding, dilation = options
-    channels_last = layout.is_channels_last(input.shape, input.stride())
-    geometry = arguments.checked_geometry(
-        input.shape, weight.shape, None, stride, "same" if padding is None else padding, dilation, channels_last
-    )
     _check_cudnn_runs(input.dim(), input.dtype, input.device)
     backends.note_definition(on_cudnn=True)
+    if arguments.is_transposed(window):  # ATen gives these to cuDNN by itself
+        return definition.depthwise_conv_transpose(input, weight, bias, *window)
+    stride, padding, dilation = window
+    channels_last = layout.is_channels_last(input.shape, input.stride())
+    geometry = arguments.checked_geometry(
+        input.shape, weight.shape, None, stride, arguments.as_argument(padding), dilation, channels_last
+    )
     output = _OnCudnn.apply(input, weight, geometry)
     return output if bias is None else output + bias.view(-1, *(1,) * len(stride))
 

@@ -112,12 +112,13 @@ EXPORT int forward(const Geometry& geometry, const Threads& threads, Element* in
                        parameter(bias, 1), geometry.output(output));
 }
 
+// The bias is a transposed convolution's, with one value for each channel of the result.
 EXPORT int input_gradient(const Geometry& geometry, const Threads& threads, Element* grad_output, Element* weight,
-                           Element* grad_input) {
+                           Element* bias, Element* grad_input) {
   const Correlation correlation(geometry.axis(0).transposed(), geometry.axis(1).transposed(),
                                 geometry.axis(2).transposed());
   return slide_weights(geometry, threads, correlation, true, geometry.output(grad_output),
-                       parameter(weight, geometry.taps()), parameter(nullptr, 1), geometry.input(grad_input));
+                       parameter(weight, geometry.taps()), parameter(bias, 1), geometry.input(grad_input));
 }
 
 // With few channels, several tasks share a block's boxes. Their sums are added in a fixed order, whoever ran them.

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from accuracy import assert_close_to_exact
-from depthwise_cases import CASES, DTYPES, Case, Results, memory_format, random_case
+from depthwise_cases import CASES, CASES_1D, DTYPES, Case, Results, memory_format, random_case
 from depthwise_runs import assert_exact, assert_runs_exactly, convolve, run
 from widekernel import ops
 from widekernel.ops.depthwise import aten, cpu, cudnn, eager
@@ -103,7 +103,7 @@ def test_backend_cudnn(case, dtype, channels_last):
 
 
 @pytest.mark.parametrize("passes", [aten, cudnn], ids=["aten", "cudnn"])
-@each(CASES)
+@each(CASES + CASES_1D)
 def test_passes_built_on_aten(case, passes):
     """The transposed convolutions that reach cuDNN on a GPU also run on the CPU."""
     tensors = input, weight, bias, grad_output = case.tensors(torch.float64)
