@@ -5,4 +5,5 @@ defaults:
 
 name: csv
 images: null  # the folder that the paths start from; null: the list's own
-label_column: null  # its heading, or its number from 1; null: find it
+path_column: null  # its heading, or its number from 1; null: the only one that names files
+label_column: null  # likewise; null: the only candidate

@@ -5,4 +5,5 @@ defaults:
 
 name: video_list
 videos: null  # the folder that the paths start from; null: the list's own
-label_column: null  # in a spreadsheet, its heading or its number from 1; null: find it
+path_column: null  # in a spreadsheet, its heading or its number from 1; null: the only one that names videos
+label_column: null  # likewise; null: the only candidate

@@ -17,6 +17,7 @@ from ... import moves
 from ...errors import InputError
 from ...media.files.listing import numeric_order
 from ...media.image.images import UnreadableImage, is_image, read_image
+from .label_checks import respellings, warn_of_odd_classes
 from .labelled import LabelledImages, Splits
 from .problems import first_few, nothing_left, report_unreadable
 from .splitting import Purpose, hold_out
@@ -130,13 +131,16 @@ def make_splits(
         raise nothing_left(f"data.root {root} has no labelled {samples} to {use}", problems)
     labels = {entry.label for entries in (train, validation or ()) for entry in entries}
     names = sorted(labels, key=numeric_order) if class_names is None else list(class_names)
-    if unknown := labels - set(names):
+    spelt = respellings(labels, set(names))
+    if unknown := labels - set(names) - set(spelt):
         raise InputError(
             f"data.root {root} has {len(unknown)} class(es) that the model does not know: "
             f"{first_few(sorted(unknown, key=numeric_order))}; it knows {first_few(names)}"
         )
     if purpose == "train" and len(names) < 2:
         raise nothing_left(f"training needs two classes or more, but data.root {root} has only {names[0]!r}", problems)
+    if purpose == "train":
+        warn_of_odd_classes(names, len(train) + len(validation or ()))
 
     if validation is None and purpose == "score":
         logger.info("%s has no validation split: scoring all of it", root)
@@ -149,6 +153,7 @@ def make_splits(
         _check_classes(train, validation, root, samples)
         logger.info("%d classes, %d training and %d validation %s", len(names), len(train), len(validation), samples)
     numbers = {name: number for number, name in enumerate(names)}
+    numbers |= {label: numbers[name] for label, name in spelt.items()}
     trained = store(train if purpose == "train" else [], numbers)
     return Splits(trained, store(validation, numbers), names, problems)
 

@@ -42,6 +42,7 @@ class DataConfig(LabelledDataConfig):
     held_out: bool = False
     images: str | None = None
     label_column: str | None = None
+    path_column: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,7 +56,7 @@ class DataConfig(LabelledDataConfig):
         )
 
     def recorded(self) -> dict[str, Any]:
-        return self._recorded_with("images", "label_column")
+        return self._recorded_with("images", "label_column", "path_column")
 
 
 def _is_policy(policy: str) -> bool:

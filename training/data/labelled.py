@@ -1,7 +1,9 @@
 """What a source of labelled images or videos hands to training."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
+
+from .label_checks import respellings
 
 
 class LabelledImages(Protocol):
@@ -17,3 +19,9 @@ class Splits:
     validation: LabelledImages
     class_names: list[str]
     unreadable: list[str] = field(default_factory=list)  # left out while indexing, each with its cause
+
+    def spelt_as(self, class_names: list[str]) -> "Splits":
+        """With a checkpoint's names for the same whole numbers. Release 0.1.0 saved the label 1.0 as 1."""
+        spelt = respellings(self.class_names, set(class_names))
+        names = [spelt.get(name, name) for name in self.class_names]
+        return replace(self, class_names=names) if names == class_names else self

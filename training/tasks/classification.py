@@ -76,6 +76,7 @@ class Classification(Task):
         splits = cls._read_splits(config.data, None, True)
         model, arguments = _build(config, checkpoint, num_classes=len(splits.class_names))
         if checkpoint and checkpoint.description:
+            splits = splits.spelt_as(checkpoint.description.class_names)
             _follow_class_names(model, checkpoint, splits.class_names)
         description = cls._describe(config, model, arguments, splits.class_names)
         # Preloading would repeat one random crop of each image for the whole run.

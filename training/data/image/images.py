@@ -36,7 +36,7 @@ def read_splits(config: DataConfig, class_names: list[str] | None = None, for_tr
     root = existing_root(config.root)
     purpose: Purpose = "train" if for_training else "validate" if config.held_out else "score"
     if config.name == "csv":
-        catalogue = read_label_lists(root, purpose, config.images, config.label_column)
+        catalogue = read_label_lists(root, purpose, config.images, config.label_column, path_column=config.path_column)
     else:
         catalogue = _LAYOUTS[config.name](root, purpose)
     return make_splits(catalogue, purpose, class_names)

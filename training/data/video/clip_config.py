@@ -30,6 +30,7 @@ class ClipDataConfig(LabelledDataConfig):
     held_out: bool
     videos: str | None = None
     label_column: str | None = None
+    path_column: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,4 +44,4 @@ class ClipDataConfig(LabelledDataConfig):
         return max(1, self.batch_size // (self.clips * self.crops))
 
     def recorded(self) -> dict[str, Any]:
-        return self._recorded_with("clips", "crops", "shuffle_frames", "videos", "label_column")
+        return self._recorded_with("clips", "crops", "shuffle_frames", "videos", "label_column", "path_column")

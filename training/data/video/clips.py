@@ -39,7 +39,7 @@ def read_video_splits(config: ClipDataConfig, class_names: list[str] | None, for
     if config.name == "video_folder":
         catalogue = read_class_folders(root, purpose, VIDEOS)
     else:
-        parser = VideoListParser(config.videos)
+        parser = VideoListParser(config.videos, config.path_column)
         catalogue = read_label_lists(root, purpose, config.videos, config.label_column, VIDEOS, parser)
     return make_splits(catalogue, purpose, class_names, StoredVideos)
 

@@ -3,6 +3,7 @@
 import csv
 import functools
 import io
+import logging
 import os
 import re
 from pathlib import Path
@@ -12,8 +13,10 @@ from ....media.files.listing import list_entries
 from ....media.files.text import read_text
 from ....media.image.images import is_image
 from ..catalogue import class_name
-from ..label_lists import Row, parse_list
+from ..label_table import Row, parse_list
 from .stored_videos import CLIP_SUFFIXES, VIDEOS, is_frame_folder, is_video, list_videos
+
+logger = logging.getLogger(__name__)
 
 _SAMPLED_LINES = 50
 _KINETICS_HEADINGS = {"youtube_id", "time_start", "time_end"}
@@ -23,8 +26,8 @@ _FILE_AND_LABEL = re.compile(rf'"?(.+?(?:{"|".join(map(re.escape, CLIP_SUFFIXES)
 class VideoListParser:
     """Tells the forms apart by their first lines. `folder` is where the paths start, if not beside the list."""
 
-    def __init__(self, folder: str | None) -> None:
-        self.folder = folder
+    def __init__(self, folder: str | None, path_column: str | None = None) -> None:
+        self.folder, self.path_column = folder, path_column
         self._index = functools.cache(_index_by_stem)  # both splits share one walk
 
     def __call__(self, path: Path, label_column: str | None) -> list[Row]:
@@ -37,7 +40,9 @@ class VideoListParser:
                 return _annotation_rows(path, text, number, self._index(folder))
         sample = [_split_at_spaces(line, folder) for _, line in lines[:_SAMPLED_LINES]]
         if 2 * sum(bool(label) for _, label in sample) <= len(sample):
-            return parse_list(path, label_column, VIDEOS._replace(is_sample=functools.partial(_is_clip, folder)))
+            medium = VIDEOS._replace(is_sample=functools.partial(_is_clip, folder))
+            return parse_list(path, label_column, medium, self.path_column, folder)
+        logger.info("%s: each line is a path, a space and a label", path)
         rows = [Row(number, *_split_at_spaces(line, folder), None) for number, line in lines]
         if several := next((row for row in rows if re.fullmatch(r"\d+( +\d+)+", row.label)), None):
             raise InputError(f"{path}, line {several.line} has several labels ({several.label}); a video takes one")

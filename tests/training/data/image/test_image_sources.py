@@ -187,7 +187,7 @@ def test_labels_that_look_alike_get_a_warning(read, tmp_path, caplog):
 def test_bad_rows_are_named_by_line(read, tmp_path):
     text = b"0.pdf,1\n1.png,1.0\ngone.png,2\n2.png,\n,2\n3.png,#N/A\n"
     splits = read("csv", write(tmp_path, {"1.png": 1, "2.png": 2, "3.png": 3, "a.csv": text}), for_training=False)
-    assert contents(splits) == [(1, "1")]
+    assert contents(splits) == [(1, "1.0")]
     causes = ["1: there is no file 0.pdf", "3: there is no file gone.png", "4: 2.png has no label", "5: no file", "6: "]
     assert all(f"line {cause}" in problem for cause, problem in zip(causes, splits.unreadable, strict=True))
 
@@ -199,7 +199,7 @@ def test_bad_rows_are_named_by_line(read, tmp_path):
         (b"1.png\n2.png\n", "has no labels"),
         (b"id,file\n0,1.png\n1,2.png\n", "has no labels"),
         (b"1.png,caf\xe9\n", "line 1 is not UTF-8"),
-        (b"file,kind,age\n1.png,cat,3\n", "data.label_column.*file, kind, age"),
+        (b"file,kind,age\n1.png,cat,3\n", r"data.label_column.*\(kind\) or column 3 \(age\)"),
         (b"1.png,cat\n2.png,dog, big\n", "line 2 has 3 cells"),
         (b'1.png,"cat\n2.png,dog\n', "line 1 opens a quote"),
         (b"1.png,cat\n1.png,dog\n", "line 2 labels 1.png 'dog', but line 1 'cat'"),
