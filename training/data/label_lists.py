@@ -76,7 +76,7 @@ def _labelled(path: Path, rows: list[Row], medium: Medium) -> list[Row]:
     """A list of nothing but CLASS/FILE takes its labels from the folders."""
     if any(row.label for row in rows):
         return rows
-    folders = {_folder(row) for row in rows} - {""}
+    folders = {_folder(row) for row in rows if not row.has_label_cell} - {""}
     if len(folders) < 2 or {name.lower() for name in folders} <= {*TRAIN_NAMES, *VALIDATION_NAMES}:
         raise InputError(
             f"{path} has no labels: each row needs a path, a comma or semicolon, and a label, "

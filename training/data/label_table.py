@@ -35,6 +35,7 @@ class Row:
     path: str
     label: str
     split: str | None
+    has_label_cell: bool = False
 
 
 class _Record(NamedTuple):
@@ -131,6 +132,7 @@ def parse_list(
             record(file),
             "" if record(label) in _NO_LABEL else class_name(record(label)),
             None if split is None else record(split).casefold(),
+            label is not None,
         )
         for record in body
     ]

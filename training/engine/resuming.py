@@ -65,6 +65,7 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
     keys = [key for key in saved | given if (key in saved and key in given) or key.startswith("model.arguments.")]
     for key in keys:
         may_change = (key.startswith(_MAY_CHANGE) or is_path_key(key)) and key not in _BATCH_LAYOUT
+        may_change |= key == "data.label_column" and saved[key] is None  # release 0.1.0 chose among two candidates
         if saved.get(key) != given.get(key) and not may_change:
             raise InputError(
                 f"cannot resume: the run has {key}={saved.get(key)}, but these arguments give {given.get(key)}; "

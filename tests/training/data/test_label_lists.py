@@ -57,6 +57,7 @@ def test_videos_take_that_key_too(read):
         ("file,age,label\n1.png,3,cat\n2.png,dog\n", {}, "line 3 has 2 cell"),
         ('1.png,cat\n2.png,"big" dog\n', {}, "line 2 has a quote"),
         ('1.png,cat\n2.png,"dog\n', {}, "line 2 has a quote"),
+        ("file,label\nred/1.png,\nblue/2.png,\n", {}, "has no labels"),
         ("red/1.png\nred/2.png\n", {}, "has no labels"),
     ],
 )
