@@ -29,11 +29,14 @@ EXAMPLES = """examples:
   widekernel bench images 64x384x32x32-k31x31 --dtypes bf16 --layouts contiguous --output record.json
   widekernel bench sepconv dcnv4         forward and backward of these operators
   widekernel bench sweep                 ordinary shapes, against plain PyTorch
+  widekernel bench signals general transposed channels-last
   widekernel bench --shape 8,96,56,56 --kernel 51x5
+  widekernel bench --shape 8,96,28,28 --kernel 4 --stride 2 --transposed
   widekernel bench --shape 2,64,200,320 --groups 4 --tune    DCNv4, after a search for its launch settings
   widekernel bench --models              RepLKNet-31B, training step and inference
   widekernel bench --models replknet_31b convnext_base --setups graph stock-compiled --layouts channels_last
   widekernel bench --models x3d_m --modes inference --backends custom torch --cuda-graph
+  widekernel bench --models monai_mednext_b_k5 --setups stock eager graph    MONAI's MedNeXt-B, kernel 5
   widekernel bench --host-time           one small layer, beside nn.Conv2d
   widekernel bench --interpolation       the frame interpolator alone, and the whole command
 
@@ -43,7 +46,7 @@ setups of a training step, which is forward and backward under autocast, without
   ddp             graph, in DistributedDataParallel with one rank
   compiled        eager, with torch.compile on each block
   compiled-graph  graph, with torch.compile on each block
-  stock           plain PyTorch: timm's model as shipped, or ours on the backend torch
+  stock           plain PyTorch: timm's or MONAI's model as shipped, or ours on the backend torch
   stock-graph     stock, with the whole step captured as a CUDA graph
   stock-compiled  stock-graph, with torch.compile on each block
 
@@ -167,14 +170,15 @@ def _parser() -> Parser:
 
     add = parser.add_argument_group("operators").add_argument
     add("rows", nargs="*", metavar="ROW", help=f"rows as the table names them, or groups: {', '.join(rows.GROUPS)}")
-    add("--shape", type=_sizes, help="your own input, N,C,H,W or N,C,T,H,W")
+    add("--shape", type=_sizes, help="your own input: N,C,L, N,C,H,W or N,C,T,H,W")
     add("--kernel", type=_sizes, help="its kernel, such as 31 or 51x5; the padding is half of it")
     add("--stride", type=_sizes, help="its stride; default: 1")
+    add("--dilation", type=_sizes, help="its dilation, which the padding follows; default: 1")
+    add("--transposed", action="store_true", help="makes it a transposed convolution")
 
     add = parser.add_argument_group("DCNv4").add_argument
     add("--groups", type=positive_count, help="makes --shape that of a DCNv4 call, with a default --kernel of 3")
     add("--padding", type=_paddings, help="default: half the dilated kernel")
-    add("--dilation", type=_sizes, help="default: 1")
     add("--offset-scale", type=float, help="default: 1")
     add("--remove-center", action="store_true", help="leave out the kernel's middle point")
     pixels = functools.partial(_positive, unit="pixels")
@@ -182,12 +186,13 @@ def _parser() -> Parser:
     add("--tune", action="store_true", help="first search for the best launch settings, and keep them in the cache")
 
     add = parser.add_argument_group("whole models").add_argument
-    add("--models", nargs="*", metavar="NAME", help="ours or timm's; default: replknet_31b, on a CPU replknet_nano")
+    known = "ours, timm's, or monai_mednext_{s,b,m,l}_k{3,5,7}"
+    add("--models", nargs="*", metavar="NAME", help=f"{known}; default: replknet_31b, on a CPU replknet_nano")
     add("--modes", nargs="+", choices=("training", "inference"), help="default: both; with --setups, training")
     usual = f"default: {' '.join(setups.GPU_DEFAULT)}; on a CPU {' '.join(setups.CPU_DEFAULT)}"
     add("--setups", nargs="+", choices=setups.SETUPS, metavar="SETUP", help=f"see below; {usual}")
-    add("--batch-size", type=positive_count, help="default: 64, on a CPU 8; of clips 4 to 16, on a CPU 2")
-    add("--image-size", type=positive_count, help="default: 224")
+    add("--batch-size", type=positive_count, help="default: 64, on a CPU 8; of clips 4 to 16, on a CPU 2; of volumes 2")
+    add("--image-size", type=positive_count, help="default: 224; of volumes 128, on a CPU 32")
     add("--frames", type=positive_count, help="of a video model's clips; default: its own")
     add("--cuda-graph", action="store_true", help="in place of --setups: each backend with a CUDA graph")
     add("--compile", action="store_true", help="in place of --setups: each backend with torch.compile")

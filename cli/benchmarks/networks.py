@@ -18,7 +18,7 @@ from .workload import Outputs, Reference, Workload, criterion, forward, judge
 
 CALIBRATION_IMAGES = 4
 
-_CHECKED_LAYERS = (ops.DepthwiseConv2d, ops.DepthwiseConv3d, ops.DCNv4)
+_CHECKED_LAYERS = (ops.DepthwiseConv2d, ops.DepthwiseConv3d, ops.DepthwiseConvTranspose3d, ops.DCNv4)
 
 METHOD = (
     "Inference is under autocast, after the model's own merging of branches and folding of BatchNorm; with a CUDA "

@@ -15,7 +15,7 @@ PASSES = {"forward": 1, "input_gradient": 1, "weight_gradient": 0}
 CHECKED_CHANNELS = 4
 
 METHOD = (
-    "Random normal data, no bias, padding of half the kernel. Each pass is timed alone, the gradients through "
+    "Random normal data, no bias, padding of half the dilated kernel. Each pass is timed alone, the gradients through "
     f"autograd, after a run whose first, last and {CHECKED_CHANNELS - 2} other channels are compared with float64."
 )
 
@@ -25,10 +25,9 @@ class _Problem:
 
     def __init__(self, row: Row, dtype: str, layout: str, device: torch.device) -> None:
         self.row, self.dtype, self.device = row, dtype, device
-        self.padding = tuple(size // 2 for size in row.kernel)
-        batch, channels, *sizes = row.shape
-        axes = zip(sizes, row.kernel, row.stride, self.padding, strict=True)
-        output_sizes = [(size + 2 * padding - kernel) // stride + 1 for size, kernel, stride, padding in axes]
+        self.function_name = f"conv{'_transpose' * row.transposed}{len(row.kernel)}d"
+        geometry, channels = row.geometry(), row.shape[1]
+        output_shape = geometry.input_shape if row.transposed else geometry.output_shape
 
         generator = torch.Generator(device).manual_seed(0)
 
@@ -37,7 +36,7 @@ class _Problem:
 
         self.input = in_layout(random(*row.shape), layout)
         self.weight = random(channels, 1, *row.kernel) / torch.Size(row.kernel).numel() ** 0.5
-        self.output_gradient = in_layout(random(batch, channels, *output_sizes), layout)
+        self.output_gradient = in_layout(random(*output_shape), layout)
         checked = sorted({(channels - 1) * step // (CHECKED_CHANNELS - 1) for step in range(CHECKED_CHANNELS)})
         self.checked = torch.tensor(checked, device=device)
         self.reference = self._in_float64()
@@ -45,22 +44,22 @@ class _Problem:
     def _in_float64(self) -> dict[str, torch.Tensor]:
         input = self.input[:, self.checked].double().contiguous().requires_grad_()
         weight = self.weight[self.checked].double().requires_grad_()
-        convolve = F.conv2d if input.ndim == 4 else F.conv3d
+        convolve = getattr(F, self.function_name)
         # In float64 the CPU unfolds its whole input, which for a large kernel takes gigabytes.
         parts = input.split(1) if self.device.type == "cpu" else (input,)
-        output = torch.cat([convolve(x, weight, None, self.row.stride, self.padding, 1, len(weight)) for x in parts])
+        output = torch.cat([convolve(x, weight, groups=len(weight), **self.row.options) for x in parts])
         output_gradient = self.output_gradient[:, self.checked].double().contiguous()
         gradients = torch.autograd.grad(output, (input, weight), output_gradient)
         return dict(zip(PASSES, (output.detach(), *gradients), strict=True))
 
     def prepare(self, name: str, backend: str) -> Callable[[], torch.Tensor]:
         """A function that runs one pass and nothing else."""
-        operator = ops.depthwise_conv2d if self.input.ndim == 4 else ops.depthwise_conv3d
+        operator, options = getattr(ops, f"depthwise_{self.function_name}"), self.row.options
         input = self.input.detach().requires_grad_(name == "input_gradient")
         weight = self.weight.detach().requires_grad_(name == "weight_gradient")
 
         def forward() -> torch.Tensor:
-            return operator(input, weight, None, self.row.stride, self.padding, backend=backend)
+            return operator(input, weight, backend=backend, **options)
 
         if name == "forward":
             return forward
@@ -75,6 +74,16 @@ class _Problem:
 def measure_operator(
     row: Row, dtype: str, layout: str, backends: Sequence[str], device: torch.device, budget_seconds: float
 ) -> Cell:
-    settings = {"shape": row.shape, "kernel": row.kernel, "stride": row.stride, "dtype": dtype, "layout": layout}
+    settings: dict[str, object] = {
+        "shape": row.shape,
+        "kernel": row.kernel,
+        "stride": row.stride,
+        "dtype": dtype,
+        "layout": layout,
+    }
+    if max(dilation := row.options["dilation"]) > 1:
+        settings["dilation"] = dilation
+    if row.transposed:
+        settings["transposed"] = True
     measurements = measure_passes(lambda: _Problem(row, dtype, layout, device), PASSES, backends, budget_seconds)
     return Cell(row.name, settings, measurements)

@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import InputError
+from ...ops.checks import per_axis
 from ...ops.dcnv4 import arguments
 from ...ops.dcnv4.geometry import Geometry, Options, padded_columns, point_count
+from ...ops.depthwise import arguments as depthwise_arguments
+from ...ops.depthwise import geometry as depthwise_geometry
 from .cells import LAYOUTS
 
 HALVES = ("fp16", "bf16")
@@ -17,19 +20,40 @@ def _joined(sizes: Sequence[int]) -> str:
 
 
 class Row(NamedTuple):
-    """A depthwise convolution without bias, padded by half its kernel."""
+    """A depthwise convolution without bias, padded by half its dilated kernel."""
 
-    shape: tuple[int, ...]  # N, C, H, W or N, C, T, H, W
+    shape: tuple[int, ...]  # of the input: N, C and one to three more axes
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     dtypes: tuple[str, ...]  # the default
     layouts: tuple[str, ...] = LAYOUTS
     alias: str = ""
+    dilation: int | tuple[int, ...] = 1
+    transposed: bool = False
 
     @property
     def name(self) -> str:
-        stride = f"-s{_joined(self.stride)}" if max(self.stride) > 1 else ""
-        return f"{_joined(self.shape)}-k{_joined(self.kernel)}{stride}"
+        steps = (("s", self.stride), ("d", self.options["dilation"]))
+        extras = [f"{letter}{_joined(sizes)}" for letter, sizes in steps if max(sizes) > 1]
+        return "-".join([_joined(self.shape), f"k{_joined(self.kernel)}", *extras, *["transposed"] * self.transposed])
+
+    @property
+    def options(self) -> dict[str, tuple[int, ...]]:
+        """The keyword arguments of the convolution."""
+        dilation = per_axis("dilation", self.dilation, len(self.kernel), 1)
+        padding = tuple(step * (taps // 2) for step, taps in zip(dilation, self.kernel, strict=True))
+        return {"stride": self.stride, "padding": padding, "dilation": dilation}
+
+    def geometry(self, channels_last: bool = False) -> depthwise_geometry.Geometry:
+        """What the kernels get. A transposed row's input is this geometry's output."""
+        weight_shape = (self.shape[1], 1, *self.kernel)
+        stride, padding, dilation = self.options.values()
+        if self.transposed:
+            window = (stride, padding, (0,) * len(stride), dilation)
+            return depthwise_arguments.transposed_geometry(self.shape, weight_shape, window, channels_last)
+        return depthwise_arguments.checked_geometry(
+            self.shape, weight_shape, None, stride, padding, dilation, channels_last
+        )
 
 
 class SeparableRow(NamedTuple):
@@ -77,6 +101,12 @@ def _row(
     return Row(shape, kernel, stride or (1,) * len(kernel), dtypes, alias=alias)
 
 
+def _bf16_row(
+    shape: tuple[int, ...], kernel: tuple[int, ...], stride: int = 1, layouts: tuple[str, ...] = LAYOUTS, **more: Any
+) -> Row:
+    return Row(shape, kernel, (stride,) * len(kernel), ("bf16",), layouts, **more)
+
+
 def _deformable_row(pixels: tuple[int, ...], groups: int, group_channels: int, alias: str) -> DeformableRow:
     options = Options((3, 3), (1, 1), (1, 1), (1, 1), groups, 2.0, False)
     return DeformableRow((*pixels, groups * group_channels), options, alias=alias)
@@ -111,6 +141,28 @@ GROUPS: dict[str, list[AnyRow]] = {
         _row((8, 64, 16, 56, 56), (7, 7, 7), "V4"),
         _row((8, 128, 16, 28, 28), (3, 13, 13), "V5"),
         _row((2, 32, 64, 64, 64), (5, 5, 5), "V6"),
+    ],
+    "signals": [
+        _bf16_row((128, 512, 1024), (51,), layouts=("contiguous",)),  # ModernTCN
+        _bf16_row((64, 512, 400), (31,), layouts=("contiguous",)),  # Conformer
+        _bf16_row((8, 256, 16384), (255,), layouts=("contiguous",)),
+    ],
+    "general": [  # dilated, a strip, strided
+        _bf16_row((8, 64, 256, 256), (7, 7), dilation=3),  # VAN
+        _bf16_row((64, 320, 14, 14), (7, 7), dilation=2),  # UniRepLKNet
+        _bf16_row((8, 64, 128, 128), (21, 1)),  # SegNeXt
+        _bf16_row((2, 32, 128, 128, 128), (5, 5, 5), stride=2),  # MedNeXt
+        _bf16_row((64, 128, 56, 56), (13, 13), stride=2),
+    ],
+    "transposed": [
+        _bf16_row((2, 64, 64, 64, 64), (5, 5, 5), stride=2, transposed=True),  # MedNeXt
+        _bf16_row((16, 128, 64, 64), (7, 7), stride=2, transposed=True),
+    ],
+    "channels-last": [  # small kernels, as timm's and MONAI's users run them
+        _bf16_row((64, 96, 56, 56), (7, 7), layouts=("channels_last",)),
+        _bf16_row((64, 128, 56, 56), (5, 5), layouts=("channels_last",)),
+        _bf16_row((16, 54, 16, 56, 56), (3, 3, 3), layouts=("channels_last",)),
+        _bf16_row((2, 32, 64, 64, 64), (5, 5, 5), layouts=("channels_last",)),
     ],
     "fp32": [
         _row((64, 384, 32, 32), (31, 31), "A1-fp32", dtype="fp32"),

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Seconds of timed runs for one measurement.
 GPU_OPERATOR_BUDGET, WALL_CLOCK_BUDGET, TRAINING_BUDGET = 0.05, 1.0, 2.0
 
-_DCNV4_OPTIONS = ("padding", "dilation", "offset_scale", "offset_range", "remove_center")
+_DCNV4_OPTIONS = ("padding", "offset_scale", "offset_range", "remove_center")
 
 
 class Suite(NamedTuple):
@@ -35,7 +35,7 @@ class Suite(NamedTuple):
 def choose_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     of_models = options.models is not None or options.host_time
     if options.interpolation or of_models:
-        _reject(options, ("groups", "tune", *_DCNV4_OPTIONS), "is for operators only")
+        _reject(options, ("groups", "tune", "dilation", "transposed", *_DCNV4_OPTIONS), "is for operators only")
     if options.interpolation or options.models is None:
         _reject(options, ("cuda_graph", "compile", "setups"), "needs --models")
     if options.interpolation:
@@ -55,10 +55,12 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     chosen = rows.select_rows(options.rows)
     if not options.groups:
         _reject(options, _DCNV4_OPTIONS, "needs --groups")
+    else:
+        _reject(options, ("transposed",), "does not go with DCNv4")
     if options.shape:
         chosen.append((_own_dcnv4_row if options.groups else _own_row)(options, "bf16" if on_gpu else "fp32"))
     else:
-        _reject(options, ("kernel", "stride", "groups"), "needs --shape")
+        _reject(options, ("kernel", "stride", "dilation", "transposed", "groups"), "needs --shape")
     if options.tune:
         _check_tunable(chosen, device)
     budget = options.budget or (GPU_OPERATOR_BUDGET if on_gpu else WALL_CLOCK_BUDGET)
@@ -74,7 +76,7 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> Suite:
                 tunes += [(row, dtype)] * options.tune
                 jobs += [_job(deformable.measure_pass, [(row, name, dtype, *common)]) for name in deformable.RESULTS]
                 continue
-            variants = [(dtype, layout, *common) for layout in options.layouts or row.layouts]
+            variants = [(dtype, layout, *common) for layout in _layouts(row, options.layouts)]
             if isinstance(row, rows.Row):
                 jobs.append(_job(operators.measure_operator, [(row, *each) for each in variants]))
                 continue
@@ -87,6 +89,14 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     clock = timing.DEVICE_METHOD if on_gpu else timing.WALL_METHOD
     columns = table.OPERATOR_COLUMNS if rows.Row in kinds else table.SEPARABLE_COLUMNS
     return Suite(jobs, width, columns, {"work": work, "clock": clock, "budget_seconds": budget}, tunes)
+
+
+def _layouts(row: rows.Row | rows.SeparableRow, wanted: Sequence[str] | None) -> Sequence[str]:
+    if len(row.shape) > 3:
+        return wanted or row.layouts
+    if wanted and "contiguous" not in wanted:
+        raise InputError(f"--layouts must include contiguous, the only layout of the 1-D row {row.name}")
+    return ("contiguous",)
 
 
 def _check_tunable(chosen: Sequence[rows.AnyRow], device: torch.device) -> None:
@@ -106,13 +116,16 @@ def _backends_for(row: rows.AnyRow, device: torch.device) -> tuple[str, ...]:
 
 def _own_row(options: argparse.Namespace, dtype: str) -> rows.Row:
     axes = len(options.shape) - 2
-    if axes not in (2, 3):
-        raise InputError(f"--shape takes N,C,H,W or N,C,T,H,W, got {len(options.shape)} numbers")
+    if axes not in (1, 2, 3):
+        raise InputError(f"--shape takes N,C,L, N,C,H,W or N,C,T,H,W, got {len(options.shape)} numbers")
     if not options.kernel:
         raise InputError("--shape needs --kernel")
 
     kernel, stride = _per_axis("kernel", options.kernel, axes), _per_axis("stride", options.stride or (1,), axes)
-    return rows.Row(options.shape, kernel, stride, (dtype,))
+    dilation = _per_axis("dilation", options.dilation or (1,), axes)
+    row = rows.Row(options.shape, kernel, stride, (dtype,), dilation=dilation, transposed=options.transposed)
+    row.geometry()  # a shape that does not suit the options should fail before the work
+    return row
 
 
 def _own_dcnv4_row(options: argparse.Namespace, dtype: str) -> rows.DeformableRow:
@@ -134,7 +147,7 @@ def _own_dcnv4_row(options: argparse.Namespace, dtype: str) -> rows.DeformableRo
 
 def _per_axis(name: str, sizes: tuple[int, ...], axes: int) -> tuple[int, ...]:
     if len(sizes) not in (1, axes):
-        raise InputError(f"--{name} takes 1 or {axes} numbers, got {len(sizes)}")
+        raise InputError(f"--{name} takes {f'1 or {axes} numbers' if axes > 1 else '1 number'}, got {len(sizes)}")
     return sizes * (axes // len(sizes))
 
 
@@ -153,7 +166,7 @@ def _network_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     if not on_gpu:
         _reject(options, ("cuda_graph",), "needs a GPU")
     # Imported late, because timm takes seconds and operators do not need it.
-    from . import host, networks, training, workload
+    from . import host, networks, training, volumes, workload
 
     modes = options.modes or (("training",) if options.setups else ("training", "inference"))
     dtypes = options.dtypes or ["bf16" if on_gpu else "fp32"]
@@ -184,6 +197,7 @@ def _network_suite(options: argparse.Namespace, device: torch.device) -> Suite:
 
     texts = (
         (workload.METHOD, works),
+        (volumes.METHOD, any(volumes.is_model(work.model) for work in works)),
         (training.METHOD, cases),
         (networks.METHOD, inferences),
         (host.METHOD, options.host_time),
@@ -198,11 +212,14 @@ def _workloads(
 ) -> list["Workload"]:
     import timm
 
+    from . import volumes
     from .workload import Workload, default_batch_size, default_frames
 
     names = options.models or ["replknet_31b" if on_gpu else "replknet_nano"]
     for name in names:
-        if not timm.is_model(name):
+        if volumes.is_model(name):
+            volumes.check(name, options.image_size)
+        elif not timm.is_model(name):
             raise InputError(f"unknown model {name!r}")
     if not any(map(default_frames, names)):
         _reject(options, ("frames",), "needs a video model")
@@ -210,7 +227,8 @@ def _workloads(
     for name, mode, dtype, layout in itertools.product(names, modes, dtypes, options.layouts or LAYOUTS):
         batch_size = options.batch_size or default_batch_size(name, on_gpu)
         frames = (own_frames := default_frames(name)) and (options.frames or own_frames)
-        work = Workload(name, mode, batch_size, options.image_size or 224, dtype, layout, frames)
+        size = options.image_size or (volumes.default_size(on_gpu) if volumes.is_model(name) else 224)
+        work = Workload(name, mode, batch_size, size, dtype, layout, frames)
         works.append(work._replace(cuda_graph=options.cuda_graph, compile=options.compile))
     return works
 

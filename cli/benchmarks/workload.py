@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ... import ops
 from ...models.video.clips import CLIP_FORMATS, takes_clips
 from ...ops.layout import memory_format
+from . import volumes
 from .agreement import relative_error
 from .cells import DTYPES, Measurement, in_layout
 
@@ -44,11 +45,15 @@ class Workload(NamedTuple):
     def settings(self) -> dict[str, object]:
         return {name: value for name, value in self._asdict().items() if name != "model" and value}
 
+    @property
+    def _takes_volumes(self) -> bool:
+        return volumes.is_model(self.model)
+
     def create_model(self, device: torch.device) -> nn.Module:
-        """As timm builds it, with the same weights at every call."""
+        """As its library builds it, with the same weights at every call."""
         torch.manual_seed(0)
         with device:
-            model = timm.create_model(self.model)
+            model = volumes.create_model(self.model) if self._takes_volumes else timm.create_model(self.model)
         _scatter_points(model)
         for layer in model.to(device).modules():
             # Their masks depend on the dtype, the compiler and the step, which would hide any error in the logits.
@@ -58,13 +63,17 @@ class Workload(NamedTuple):
 
     def in_layout(self, model: nn.Module) -> nn.Module:
         if self.layout == "channels_last":
-            model.to(memory_format=memory_format(5 if self.frames else 4, channels_last=True))
+            model.to(memory_format=memory_format(5 if self.frames or self._takes_volumes else 4, channels_last=True))
         return model
 
     def batch(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Images and labels, the same at every call."""
+        generator = torch.Generator(device).manual_seed(1)
+        if self._takes_volumes:
+            voxels = torch.randn(self.batch_size, 1, *[self.image_size] * 3, generator=generator, device=device)
+            return in_layout(voxels, self.layout), (voxels[:, 0] > 0).long()
         shape = (self.batch_size, 3, *filter(None, [self.frames]), self.image_size, self.image_size)
-        images = torch.randn(shape, generator=torch.Generator(device).manual_seed(1), device=device)
+        images = torch.randn(shape, generator=generator, device=device)
         return in_layout(images, self.layout), torch.arange(self.batch_size, device=device)
 
 
@@ -99,6 +108,8 @@ def default_frames(model: str) -> int | None:
 
 
 def default_batch_size(model: str, on_gpu: bool) -> int:
+    if volumes.is_model(model):
+        return 2
     if not on_gpu:
         return 2 if takes_clips(model) else 8
     return _CLIP_BATCH_SIZES.get(get_arch_name(model), 16) if takes_clips(model) else 64

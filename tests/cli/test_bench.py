@@ -33,10 +33,10 @@ def spoil_custom(monkeypatch, spoil):
     """Passes the custom backend's arguments through `spoil`."""
     real = ops.depthwise_conv2d
 
-    def spoilt(input, weight, *arguments, backend):
+    def spoilt(input, weight, backend, **options):
         if backend == "custom":
             input, weight = spoil(input, weight)
-        return real(input, weight, *arguments, backend=backend)
+        return real(input, weight, backend=backend, **options)
 
     monkeypatch.setattr(ops, "depthwise_conv2d", spoilt)
 
@@ -161,6 +161,20 @@ def test_wrong_last_row_of_a_filter_gradient_fails(run, monkeypatch, tiny_separa
     assert "horizontal_gradient" in outcome.results[2]["failure"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "name", "layouts"),
+    [
+        ("--shape 2,5,40 --kernel 9", "2x5x40-k9", 1),
+        ("--shape 2,5,9,8 --kernel 3 --dilation 3x2", "2x5x9x8-k3x3-d3x2", 2),
+        ("--shape 2,5,3,4,5 --kernel 5 --stride 2 --transposed", "2x5x3x4x5-k5x5x5-s2x2x2-transposed", 2),
+    ],
+)
+def test_signals_dilation_and_transposition(run, device, arguments, name, layouts):
+    outcome = run(f"{arguments} --backends custom --dtypes fp32", device)
+    assert outcome.status == 0, outcome.table
+    assert [(each["name"], list(each["errors"])) for each in outcome.results] == [(name, PASSES)] * layouts
+
+
 def test_rows_by_name_and_group():
     chosen = rows.select_rows(["64X124X56X56-K51X5", "fp32", "64x124x56x56-k51x5"])
     assert [(row.name, row.dtypes) for row in chosen] == [
@@ -224,7 +238,12 @@ def test_speed_ups_are_over_the_better_layout_of_pytorch(tmp_path):
     [
         ("A9", "'A9'"),
         ("--backends fast", "'fast'"),
-        ("--shape 2,3,4 --kernel 3", "--shape"),
+        ("--shape 2,3 --kernel 3", "--shape"),
+        ("--shape 2,3,4 --kernel 3x3", "--kernel takes 1 number"),
+        ("--shape 2,3,1 --kernel 4 --transposed", "leaves no output"),
+        ("--shape 2,8,4,4 --groups 2 --transposed", "--transposed"),
+        ("signals --layouts channels_last", "--layouts"),
+        ("A1 --dilation 2", "--dilation"),
         ("--shape 2,0,4,4 --kernel 3", "'0'"),
         ("--shape 2,3,4,4", "--kernel"),
         ("--shape 2,3,4,4 --kernel 3x3x3", "--kernel"),

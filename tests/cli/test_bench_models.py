@@ -248,3 +248,18 @@ def test_backend_as_a_cuda_graph(run):
     outcome = run(f"--models replknet_nano {TINY} --backends custom --layouts channels_last --cuda-graph", "cuda")
     assert outcome.status == 0, outcome.table
     assert [(result["cuda_graph"], result["ran"]) for result in outcome.results] == [(True, ["custom"])] * 2
+
+
+def test_monais_mednext(run, monkeypatch):
+    from monai.networks.nets import mednext
+
+    def small(size, kernel_size):
+        assert (size, kernel_size) == ("b", 5)
+        return mednext.MedNeXt(init_filters=2, kernel_size=3, blocks_down=(1,), blocks_bottleneck=1, blocks_up=(1,))
+
+    monkeypatch.setattr(mednext, "create_mednext", small)
+    outcome = run("--models monai_mednext_b_k5 --batch-size 1 --layouts channels_last")
+    assert outcome.status == 0, outcome.table
+    assert [each["mode"] for each in outcome.results] == ["training"] * 2 + ["inference"] * 2
+    assert [each.get("ran") for each in outcome.results] == [["custom"], None, ["custom"], ["torch"]]
+    assert bench.main(["--models", "monai_mednext_b_k5", "--image-size", "40"]) == 2

@@ -68,10 +68,9 @@ def assert_within_limits(geometry, dtype, properties):
 def test_benchmark_rows(row):
     """On one GPU of each shared-memory size. The rows of the sweep take turns at them."""
     gpus = list({properties.shared_bytes: properties for properties in GPUS.values()}.values())
-    case = Case(row.name, row.shape, row.kernel, row.stride)
     for properties in [gpus[ROWS.index(row) % len(gpus)]] if row in GROUPS["sweep"] else gpus:
-        for channels_last in (False, True):
-            assert_within_limits(case.geometry(channels_last), ROW_DTYPES[row.dtypes[0]], properties)
+        for channels_last in (False, True) if len(row.kernel) > 1 else (False,):
+            assert_within_limits(row.geometry(channels_last), ROW_DTYPES[row.dtypes[0]], properties)
 
 
 @pytest.mark.parametrize("case", EXTREMES, ids=lambda case: case.name)
