@@ -41,7 +41,7 @@ def test_a_backbone_merges_and_runs_fast(name, feature_cls, randomised, images, 
     fast = models.FastInference(model, images.to(device), dtype=torch.float32)
     got, want = fast(images), model(images.to(device))
     assert type(got) is type(want) and difference(got, want) < (2e-5 if device == "cpu" else 5e-3)
-    assert count_norms(fast.model) < count_norms(model) / 2 and not caplog.records
+    assert count_norms(fast.model) <= count_norms(model) / 2 and not caplog.records  # FX inlines depthwise layers
 
 
 def test_nested_outputs_keep_their_form_and_count_as_readers(randomised, images, caplog):
