@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+from functools import partial
 from typing import Any
 
 import timm
@@ -12,13 +13,13 @@ from torch import nn
 from ..errors import InputError, UnavailableError, UserError
 from ..ops import accelerate
 from .checkpoints.checkpoint import Checkpoint, read_checkpoint
-from .checkpoints.loading import load_weights
-from .checkpoints.records import find_record, layer_names
+from .checkpoints.loading import load_weights, try_layouts
+from .checkpoints.records import find_record, first_layers, layer_names
 from .image import slak
 from .image.features import extract_features
 from .interpolation.interpolators import INTERPOLATORS, create_interpolator, is_interpolator
 from .layers.growth import check_kernel_size, grow_kernels
-from .registry import build_registered
+from .registry import build_registered, is_ours
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +47,8 @@ def create_model(
         return create_interpolator(name, pretrained, checkpoint, **kwargs)
     kwargs = {key: value for key, value in kwargs.items() if value is not None}
     if checkpoint is not None:
-        kwargs = {**_arguments_in(checkpoint, name), **kwargs}
-    if (grow_to := kwargs.pop("grow_kernels_to", None)) is not None:
-        check_kernel_size(grow_to)  # before any download
-    if checkpoint is not None:
-        return accelerate(_from_checkpoint(name, checkpoint, grow_to, kwargs))
+        return accelerate(try_layouts(checkpoint, first_layers(name), partial(_from_checkpoint, name, kwargs)))
+    grow_to = _take_growth(kwargs)  # before any download
     model = _pretrained(name, kwargs) if pretrained else _timm_model(name, **kwargs)
     if grow_to is not None:
         grow_kernels(model, grow_to)
@@ -95,7 +93,15 @@ def _pretrained(name: str, kwargs: dict[str, Any]) -> nn.Module:
     return model
 
 
-def _from_checkpoint(name: str, checkpoint: Checkpoint, grow_to: int | None, kwargs: dict[str, Any]) -> nn.Module:
+def _take_growth(kwargs: dict[str, Any]) -> int | None:
+    if (size := kwargs.pop("grow_kernels_to", None)) is not None:
+        check_kernel_size(size)
+    return size
+
+
+def _from_checkpoint(name: str, kwargs: dict[str, Any], checkpoint: Checkpoint) -> nn.Module:
+    kwargs = _arguments_in(checkpoint, name) | kwargs
+    grow_to = _take_growth(kwargs)
     classifier_arguments = {key: value for key, value in kwargs.items() if key not in _FEATURE_ARGUMENTS}
     model: Any = _timm_model(name, **classifier_arguments)
     fresh_form = _shapes(model)
@@ -130,7 +136,7 @@ def _arguments_in(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
 
 def _report_adaptation(name: str, kwargs: dict[str, Any]) -> None:
     """timm adapts downloaded weights without a warning."""
-    if (record := find_record(name)) is None:
+    if is_ours(name) or (record := find_record(name)) is None:
         return
     if (classes := kwargs.get("num_classes")) and classes != record.num_classes:
         logger.warning(

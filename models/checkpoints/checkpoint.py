@@ -1,12 +1,11 @@
 """Reads weight files: the authors', timm's and ours. Defines the description that makes ours self-contained."""
 
-import argparse
 import hashlib
 import json
 import os
 import zipfile
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,13 @@ from timm.models import get_arch_name
 from torch import Tensor
 
 from ...errors import InputError
+from .layouts import Note, choose_entry, without_prefix
+from .pickles import load_pickled
 
 DESCRIPTION_KEY = "widekernel"
 CHECKSUM_KEY = "widekernel_sha256"  # in the metadata of a safetensors file
 # Raise it only when an older release would misread a new file. Every earlier version stays readable.
 FORMAT_VERSION = 1
-
-_WRAPPER_KEYS = ("state_dict_ema", "state_dict", "model", "model_state")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,15 @@ class Checkpoint:
     path: Path
     state_dict: dict[str, Tensor]
     description: Description | None
+    notes: tuple[Note, ...] = ()
+
+    def without_prefix(self, first_layers: Iterable[str] = ()) -> "Checkpoint":
+        """Only the network whose first layers have these names, if the file is of a module that wraps it."""
+        try:
+            state_dict, notes = without_prefix(self.state_dict, first_layers)
+        except InputError as error:
+            raise InputError(f"checkpoint {self.path}: {error}") from None
+        return replace(self, state_dict=state_dict, notes=(*self.notes, *notes))
 
     def require_description(self) -> Description:
         if self.description is None:
@@ -82,8 +89,11 @@ class Checkpoint:
         return self.require_description().model_arguments if suits else {}
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
-    """Read a PyTorch or safetensors file onto the CPU. No code from the file runs."""
+def read_checkpoint(path: str | os.PathLike[str], entry: str | None = None) -> Checkpoint:
+    """Read a PyTorch or safetensors file onto the CPU. No code from the file runs.
+
+    `entry` chooses among several sets of weights in one file, such as "model" and "model_ema".
+    """
     path = Path(os.path.expanduser(path))
     if not path.exists():
         raise FileNotFoundError(f"checkpoint {path} does not exist")
@@ -101,17 +111,24 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     if not isinstance(content, Mapping):
         raise InputError(f"checkpoint {path} holds no state dict; save model.state_dict(), not the model")
-    state_dict = unwrap(content)
+    return checkpoint_of(content, path, entry)
+
+
+def checkpoint_of(content: Mapping[str, Any], path: Path, entry: str | None = None) -> Checkpoint:
+    """From what was read from `path`."""
+    try:
+        state_dict, notes = choose_entry(content, entry)
+    except InputError as error:
+        raise InputError(f"checkpoint {path}: {error}") from None
     if not state_dict:
         raise InputError(f"checkpoint {path} holds no weights; its entries are {list(content)[:10]}")
     description = Description.from_dict(content[DESCRIPTION_KEY], path) if DESCRIPTION_KEY in content else None
-    return Checkpoint(path, state_dict, description)
+    return Checkpoint(path, state_dict, description, tuple(notes))
 
 
 def unwrap(content: Mapping[str, Any]) -> dict[str, Tensor]:
     """The weights among all that a file holds, under the model's own keys."""
-    weights: Any = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
-    return {_strip_prefixes(str(key)): value for key, value in weights.items() if isinstance(value, Tensor)}
+    return choose_entry(content)[0]
 
 
 def write_safetensors(path: Path, state_dict: Mapping[str, Tensor], description: Description) -> None:
@@ -150,6 +167,12 @@ def _checksum(tensors: Mapping[str, Tensor], description: str) -> str:
     return digest.hexdigest()
 
 
+def _load_pickled(path: Path) -> Any:
+    if zipfile.is_zipfile(path):  # PyTorch's older format has no checksums
+        _check_archive(path)
+    return load_pickled(path)
+
+
 def _check_archive(path: Path) -> None:
     """`torch.save` gives each record a CRC, which `torch.load` does not look at."""
     with zipfile.ZipFile(path) as archive:
@@ -160,30 +183,3 @@ def _check_archive(path: Path) -> None:
 
 def _damaged(path: Path, cause: str) -> InputError:
     return InputError(f"checkpoint {path} is damaged: {cause}; copy or download it again")
-
-
-class _Ignored:
-    """Stands in for any class or function that a file names and `weights_only` does not know."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-def _load_pickled(path: Path) -> Any:
-    # Training scripts leave their arguments, NumPy scalars and the like beside the weights. None of it is needed.
-    stand_ins: list[Any] = [argparse.Namespace]
-    if zipfile.is_zipfile(path):  # PyTorch's older format has no checksums, and its names cannot be listed
-        _check_archive(path)
-        stand_ins += [(_Ignored, name) for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)]
-    with torch.serialization.safe_globals(stand_ins):
-        return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _strip_prefixes(key: str) -> str:
-    """Undo DistributedDataParallel and torch.compile, in any order. Parts of a model may be compiled singly."""
-    while key.startswith(_WRAPPER_PREFIXES):
-        key = key.partition(".")[2]
-    return key.replace("._orig_mod.", ".")

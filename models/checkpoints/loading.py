@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch.nn.functional as F
 from timm.models import adapt_input_conv
@@ -12,11 +12,31 @@ from torch import Tensor, nn
 from ...errors import InputError, UnavailableError
 from ..deploy.folding import is_counter, match_form
 from ..layers.growth import grow_kernels, pad_kernel
-from ..layers.merging import match_merged_form
-from .checkpoint import Checkpoint, unwrap
+from .checkpoint import Checkpoint
 from .records import layer_names
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class MismatchError(InputError):
+    """The keys or shapes in a file are not the model's."""
+
+
+def try_layouts(checkpoint: Checkpoint, first_layers: Iterable[str], load: Callable[[Checkpoint], Result]) -> Result:
+    """`load` of the weights without a wrapper's prefix, or else as they are: timm's own mappings expect some."""
+    inner = None
+    try:
+        inner = checkpoint if checkpoint.description else checkpoint.without_prefix(first_layers)
+        return load(inner)
+    except InputError as error:
+        if inner and inner.state_dict.keys() == checkpoint.state_dict.keys():
+            raise
+        try:
+            return load(checkpoint)
+        except MismatchError:
+            raise error from None
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint, grow_kernels_to: int | None = None) -> None:
@@ -34,28 +54,15 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, grow_kernels_to: int 
         mismatch = still_mismatched and mismatch
     if mismatch:
         origin = f", which holds {checkpoint.description.model_name}," if checkpoint.description else ""
-        raise InputError(f"checkpoint {checkpoint.path}{origin} does not fit {record['architecture']}: {mismatch}")
+        raise MismatchError(f"checkpoint {checkpoint.path}{origin} does not fit {record['architecture']}: {mismatch}")
     try:
         model.load_state_dict(given)
     except RuntimeError as error:  # keys and shapes fit, so the tensors are sparse, quantised or without data
         raise UnavailableError(f"cannot load the tensors of checkpoint {checkpoint.path}: {error}") from error
+    for note in checkpoint.notes:
+        logger.log(note.level, "%s: %s", checkpoint.path, note.text)
     for change in changes:
         logger.warning("%s: %s", checkpoint.path, change)
-
-
-def filter_pretrained(content: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
-    """timm's `pretrained_filter_fn` for our models. It checks the keys, as timm does not for a new class count."""
-    fit_pretrained(content, model)
-    return unwrap(content)
-
-
-def fit_pretrained(content: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
-    """The weights in `content`, adapted to the model."""
-    record: Any = model.pretrained_cfg
-    given, _, mismatch = _fit(match_merged_form(unwrap(content), model), model, [])
-    if mismatch:
-        raise InputError(f"the pretrained weights do not fit {record['architecture']}: {mismatch}")
-    return given
 
 
 def _fit(

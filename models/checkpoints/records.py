@@ -38,6 +38,11 @@ def layer_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
+def first_layers(name: str) -> tuple[str, ...]:
+    record = find_record(name)
+    return layer_names(record.first_conv if record else None)
+
+
 def size_arguments(name: str, image_size: int | None) -> dict[str, Any]:
     """A model that takes one size only, as most vision transformers do, has to be built for it."""
     record = find_record(name)

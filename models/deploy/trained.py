@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ..checkpoints.checkpoint import Checkpoint, Description, read_checkpoint
-from ..checkpoints.records import find_record, image_preprocessing, imagenet_class_names, layer_names, size_arguments
+from ..checkpoints.records import first_layers, image_preprocessing, imagenet_class_names, size_arguments
 from ..factory import create_model
 from ..image.classifier import classifier_heads
 from ..interpolation.interpolators import is_interpolator
@@ -135,15 +135,18 @@ def _name_in(checkpoint: Checkpoint, model_name: str | None) -> str:
 
 def _arguments_for(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> dict[str, Any]:
     """What a model needs to be told when no description does it."""
-    record = find_record(name)
-    if record is None:
-        return {}
     arguments = size_arguments(name, image_size)
-    for layer in layer_names(record.first_conv):
-        weight = checkpoint.state_dict.get(f"{layer}.weight") if checkpoint else None
+    for layer in first_layers(name):
+        weight = _first_weight(checkpoint.state_dict, f"{layer}.weight") if checkpoint else None
         if weight is not None and weight.ndim >= 4 and weight.shape[1] == 1:
             arguments["in_chans"] = 1
     return arguments
+
+
+def _first_weight(state_dict: dict[str, Tensor], key: str) -> Tensor | None:
+    """Under any wrapper's prefix."""
+    found = [each for each in state_dict if f".{each}".endswith(f".{key}")]
+    return state_dict[min(found, key=len)] if found else None
 
 
 def _holds_classifier(checkpoint: Checkpoint, model: Any) -> bool:

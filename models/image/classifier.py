@@ -11,12 +11,14 @@ from timm.models import build_model_with_cfg, checkpoint_seq, resolve_pretrained
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
-from ...errors import InputError, UnavailableError
+from ...errors import InputError
 from ...ops import accelerate
 from ...ops.modes import autocast_dtype, is_transformed
 from ...ops.norm.fusion import uses_kernels
 from ...ops.norm.operator import is_channels_last
-from ..checkpoints.loading import filter_pretrained
+from ..checkpoints.download import check_downloadable, fetch_weights
+from ..checkpoints.loading import load_weights, try_layouts
+from ..checkpoints.records import layer_names
 from ..layers.dilation import dilate
 from ..layers.merging import Mergeable, check_can_absorb, check_can_fold
 from .features import extract_features
@@ -249,24 +251,22 @@ Network = TypeVar("Network", bound=StagedClassifier)
 
 
 def build_classifier(network: type[Network], variant: str, pretrained: bool, **kwargs: Any) -> Network:
-    """The body of a timm entry point."""
+    """The body of a timm entry point. Our reader takes the weights, unless a `pretrained_filter_fn` is given."""
+    record = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
     if pretrained:
-        record = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
-        if not (record.has_weights or record.state_dict):
-            if not record.origin_url:
-                raise UnavailableError(f"{variant} has no pretrained weights; train it, or pass a checkpoint")
-            name = f"{variant}.{record.tag}"
-            raise UnavailableError(
-                f"the weights of {name} are on Google Drive only. Download {record.origin_url} and pass the file: "
-                f"create_model({name!r}, checkpoint=FILE), or model.name={name} model.checkpoint=FILE"
-            )
-    extractor = partial(extract_features, feature_cls=kwargs.pop("feature_cls", "getter"))
-    model = build_model_with_cfg(
-        network,
-        variant,
-        pretrained,
-        pretrained_filter_fn=kwargs.pop("pretrained_filter_fn", filter_pretrained),
-        feature_cfg={"feature_cls": extractor, "out_indices": None},
-        **kwargs,
-    )
-    return accelerate(model)
+        check_downloadable(record)
+    by_timm = pretrained and "pretrained_filter_fn" in kwargs
+    weights = fetch_weights(record, kwargs.get("cache_dir")) if pretrained and not by_timm else None
+    feature_cls = kwargs.pop("feature_cls", "getter")
+
+    def load(model: Any) -> Any:
+        if weights:
+            try_layouts(weights, layer_names(record.first_conv), partial(load_weights, model))
+        return model
+
+    def extract(model: Any, out_indices: Any) -> nn.Module:
+        return extract_features(load(model), out_indices, feature_cls)
+
+    feature_cfg = {"feature_cls": extract, "out_indices": None}
+    model = build_model_with_cfg(network, variant, by_timm, feature_cfg=feature_cfg, **kwargs)
+    return accelerate(model if kwargs.get("features_only") else load(model))

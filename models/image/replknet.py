@@ -251,25 +251,38 @@ class RepLKNet(StagedClassifier):
         return norm_act(self.norm, x)
 
 
-def _record(size: int, drive_id: str | None = None, **fields: Any) -> dict[str, Any]:
+def _record(size: int, drive_id: str | None = None, copy: str | None = None, **fields: Any) -> dict[str, Any]:
+    """`copy` names the file that OpenMMLab has converted from the authors'."""
+    if copy:
+        fields["url"] = f"https://download.openmmlab.com/mmclassification/v0/replknet/replknet-{copy}.pth"
     if drive_id:
         fields |= {"origin_url": on_drive(drive_id), "license": "mit"}
     return weight_record(size, first_conv="stem.0.conv", paper_ids="arXiv:2203.06717", **fields)
 
 
-_HALVES = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
+_HALVES: dict[str, Any] = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
 
 default_cfgs = generate_default_cfgs(
     {
         "replknet_nano.untrained": _record(64),
-        "replknet_31b.in1k": _record(224, "1azQUiCxK9feYVkkrPqwVPBtNsTzDrX7S"),
-        "replknet_31b.in1k_384": _record(384, "1vo-P3XB6mRLUeDzmgv90dOu73uCeLfZN"),
-        "replknet_31b.in22k_ft_in1k": _record(224, "1DslZ2voXZQR1QoFY9KnbsHAeF84hzS0s"),
-        "replknet_31b.in22k_ft_in1k_384": _record(384, "1Sc46BWdXXm2fVP-K_hKKU_W8vAB-0duX"),
+        "replknet_31b.in1k": _record(224, "1azQUiCxK9feYVkkrPqwVPBtNsTzDrX7S", "31B_3rdparty_in1k_20221118-fd08e268"),
+        "replknet_31b.in1k_384": _record(
+            384, "1vo-P3XB6mRLUeDzmgv90dOu73uCeLfZN", "31B_3rdparty_in1k-384px_20221118-03a170ce"
+        ),
+        "replknet_31b.in22k_ft_in1k": _record(
+            224, "1DslZ2voXZQR1QoFY9KnbsHAeF84hzS0s", "31B_in21k-pre_3rdparty_in1k_20221118-54ed5c46"
+        ),
+        "replknet_31b.in22k_ft_in1k_384": _record(
+            384, "1Sc46BWdXXm2fVP-K_hKKU_W8vAB-0duX", "31B_in21k-pre_3rdparty_in1k-384px_20221118-76c92b24"
+        ),
         "replknet_31b.in22k": _record(224, "1PYJiMszZYNrkZOeYwjccvxX8UHMALB7z", num_classes=21841),
-        "replknet_31l.in22k_ft_in1k_384": _record(384, "1JYXoNHuRvC33QV1pmpzMTKEni1hpWfBl"),
+        "replknet_31l.in22k_ft_in1k_384": _record(
+            384, "1JYXoNHuRvC33QV1pmpzMTKEni1hpWfBl", "31L_in21k-pre_3rdparty_in1k-384px_20221118-dc3fc07c"
+        ),
         "replknet_31l.in22k": _record(224, "16jcPsPwo5rko7ojWS9k_W-svHX-iFknY", num_classes=21841),
-        "replknet_xl.meg73m_ft_in1k_320": _record(320, "1tPC60El34GntXByIRHb-z-Apm4Y5LX1T", **_HALVES),
+        "replknet_xl.meg73m_ft_in1k_320": _record(
+            320, "1tPC60El34GntXByIRHb-z-Apm4Y5LX1T", "XL_meg73m-pre_3rdparty_in1k-320px_20221118-88259b1d", **_HALVES
+        ),
         "replknet_xl.meg73m": _record(224, "1CBHAEUlCzoHfiAQmMIjZhDMAIyHUmAAj", **_HALVES),
     }
 )

@@ -14,7 +14,7 @@ from torch import nn
 from ...errors import InputError
 from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.download import load_from_url
-from ..checkpoints.loading import load_weights
+from ..checkpoints.loading import load_weights, try_layouts
 from . import sepconv, sepconv_lite, sepconv_plus
 
 logger = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def create_interpolator(
         load_weights(model, replace(weights, state_dict=renamed))
 
     if checkpoint:
-        load(checkpoint)
+        try_layouts(checkpoint, (), load)
     elif pretrained and isinstance(source, Path):
         load(read_checkpoint(source))
     elif pretrained:

@@ -1,15 +1,12 @@
 """What the video classifiers share: which clips they take, and how their weight records are read."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from timm.models import get_arch_name, resolve_pretrained_cfg
+from timm.models import get_arch_name
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ..checkpoints.loading import fit_pretrained
 from ..checkpoints.records import channel_statistics
-from ..image.classifier import Network, build_classifier
 
 
 class ClipFormat(NamedTuple):
@@ -67,19 +64,3 @@ def clip_preprocessing(model: nn.Module, in_chans: int | None = None) -> dict[st
         "training_size": record.get("training_size", record["input_size"][-1]),
         **channel_statistics(record, channels),
     }
-
-
-def build_clip_classifier(network: type[Network], variant: str, pretrained: bool, **kwargs: Any) -> Network:
-    """The body of a timm entry point."""
-    if not pretrained:
-        return build_classifier(network, variant, False, **kwargs)
-    # timm adapts only 2-D input layers, so it gets a record that names none.
-    overlay = kwargs.pop("pretrained_cfg_overlay", None) or {}
-    first_conv = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), overlay).first_conv
-
-    def fit(content: Mapping[str, Any], model: Any) -> dict[str, Tensor]:
-        model.pretrained_cfg = model.default_cfg = model.pretrained_cfg | {"first_conv": first_conv}
-        return fit_pretrained(content, model)
-
-    hidden = overlay | {"first_conv": None}
-    return build_classifier(network, variant, True, pretrained_cfg_overlay=hidden, pretrained_filter_fn=fit, **kwargs)

@@ -13,10 +13,9 @@ from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...ops.norm.fusion import norm_act
-from ..image.classifier import check_stages
+from ..image.classifier import build_classifier, check_stages
 from ..registry import register_model
 from .clip_resnet import Bottleneck, ClipResNet, Foldable, ResidualBlock, Stage, WindowAverage, kinetics_record
-from .clips import build_clip_classifier
 
 REDUCTION = 4  # of a block's inner width, and of the stem's
 
@@ -90,9 +89,9 @@ default_cfgs = generate_default_cfgs(
 def csn_nano(pretrained: bool = False, **kwargs: Any) -> CSN:
     """Ours: CSN with one narrow block in each stage, which trains on a CPU."""
     shape = {"widths": (64, 128, 192, 256), "depths": (1, 1, 1, 1)}
-    return build_clip_classifier(CSN, "csn_nano", pretrained, **(shape | kwargs))
+    return build_classifier(CSN, "csn_nano", pretrained, **(shape | kwargs))
 
 
 @register_model
 def csn_r101(pretrained: bool = False, **kwargs: Any) -> CSN:
-    return build_clip_classifier(CSN, "csn_r101", pretrained, **({"widths": (256, 512, 1024, 2048)} | kwargs))
+    return build_classifier(CSN, "csn_r101", pretrained, **({"widths": (256, 512, 1024, 2048)} | kwargs))

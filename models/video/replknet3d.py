@@ -10,11 +10,12 @@ from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
 from ...ops import DepthwiseConv3d
+from ..image.classifier import build_classifier
 from ..image.replknet import LargeKernelBlock, RepLKNet
 from ..image.replknet import default_cfgs as image_records
 from ..layers.norm_layer import NormLayer, replace_norms
 from ..registry import register_model
-from .clips import build_clip_classifier, check_clips, clip_record, pool_clips
+from .clips import check_clips, clip_record, pool_clips
 
 LARGE_KERNEL_FRAMES = 3
 _SMALL_KERNEL_GAIN = 0.1
@@ -90,12 +91,13 @@ class RepLKNet3d(RepLKNet):
 
 
 _FIELDS: dict[str, Any] = {"first_conv": "stem.0.conv", "classifier": "head"}
+_IN1K = image_records["replknet_31b"].default
 
 default_cfgs = generate_default_cfgs(
     {
         "replknet3d_nano.untrained": clip_record(64, **_FIELDS),
         "replknet3d_31b.from_in1k": clip_record(
-            224, origin_url=image_records["replknet_31b"].default.origin_url, license="mit", **_FIELDS
+            224, url=_IN1K.url, origin_url=_IN1K.origin_url, license="mit", **_FIELDS
         ),
     }
 )
@@ -104,11 +106,9 @@ default_cfgs = generate_default_cfgs(
 @register_model
 def replknet3d_nano(pretrained: bool = False, **kwargs: Any) -> RepLKNet3d:
     shape = {"widths": (16, 32, 64, 128), "depths": (1, 1, 1, 1), "start_on_motion": True}
-    return build_clip_classifier(RepLKNet3d, "replknet3d_nano", pretrained, **(shape | kwargs))
+    return build_classifier(RepLKNet3d, "replknet3d_nano", pretrained, **(shape | kwargs))
 
 
 @register_model
 def replknet3d_31b(pretrained: bool = False, **kwargs: Any) -> RepLKNet3d:
-    return build_clip_classifier(
-        RepLKNet3d, "replknet3d_31b", pretrained, **({"widths": (128, 256, 512, 1024)} | kwargs)
-    )
+    return build_classifier(RepLKNet3d, "replknet3d_31b", pretrained, **({"widths": (128, 256, 512, 1024)} | kwargs))

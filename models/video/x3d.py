@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...ops import DepthwiseConv3d
 from ...ops.norm.fusion import norm_act
-from ..image.classifier import check_stages
+from ..image.classifier import build_classifier, check_stages
 from ..registry import register_model
 from .clip_resnet import (
     Bottleneck,
@@ -24,7 +24,6 @@ from .clip_resnet import (
     kinetics_record,
     pointwise,
 )
-from .clips import build_clip_classifier
 
 EXPANSION = 2.25
 SQUEEZE_RATIO = 1 / 16
@@ -138,7 +137,7 @@ default_cfgs = generate_default_cfgs(
 
 
 def _build(variant: str, pretrained: bool, kwargs: dict[str, Any], **shape: Any) -> X3D:
-    return build_clip_classifier(X3D, variant, pretrained, **({"widths": (24, 48, 96, 192)} | shape | kwargs))
+    return build_classifier(X3D, variant, pretrained, **({"widths": (24, 48, 96, 192)} | shape | kwargs))
 
 
 @register_model

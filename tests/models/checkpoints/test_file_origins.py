@@ -9,10 +9,11 @@ import torch
 from accuracy import relative_error
 from widekernel import models, ops
 from widekernel.models.checkpoints.checkpoint import write_safetensors
+from yacs.config import CfgNode
 
 
 def save_official(model, name, path):
-    torch.save({"model": model.state_dict(), "args": argparse.Namespace(lr=4e-3)}, path)
+    torch.save({"model": model.state_dict(), "args": argparse.Namespace(lr=4e-3), "config": CfgNode({"A": 1})}, path)
 
 
 def save_with_timms_trainer(model, name, path):

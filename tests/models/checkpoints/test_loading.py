@@ -1,4 +1,5 @@
 import argparse
+import collections
 import copy
 from pathlib import Path
 
@@ -7,9 +8,13 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+from lightning.fabric.utilities.data import AttributeDict
+from omegaconf import OmegaConf
+from saved_objects import History, Settings
 from widekernel import models, ops
 from widekernel.errors import UserError
 from widekernel.models.image.replknet import LargeKernel
+from yacs.config import CfgNode
 
 
 @pytest.fixture
@@ -25,6 +30,10 @@ def prefixed(prefix):
     return lambda state: {prefix + key: value for key, value in state.items()}
 
 
+def beside(**objects):
+    return lambda state: {"model": state, **objects}
+
+
 WRAPPINGS = {
     "bare": lambda state: state,
     "official": lambda state: {"model": state, "epoch": 299},
@@ -35,6 +44,21 @@ WRAPPINGS = {
     "ddp_around_compiled": lambda state: {"model": prefixed("module._orig_mod.")(state)},
     "namespace": lambda state: {"model": state, "args": argparse.Namespace(lr=4e-3, output=Path("runs"))},
     "numpy": lambda state: {"model": state, "optimizer": {"lr": np.float64(1e-3)}, "schedule": np.arange(3.0)},
+    "yacs": beside(config=CfgNode({"MODEL": {"NAME": "flash", "DEPTHS": [4, 4]}})),
+    "omegaconf": beside(hyper_parameters=AttributeDict(config=OmegaConf.create({"lr": 0.1, "steps": [1, 2]}))),
+    "containers": beside(
+        losses=collections.defaultdict(list, train=[1.0]),
+        recent=collections.deque([1, 2], maxlen=5),
+        history=History([3]),
+        settings=Settings({Path("key"): {frozenset([1])}}),
+    ),
+    "inside_a_dict_subclass": lambda state: AttributeDict(state_dict=AttributeDict(state), model=CfgNode({"A": 1})),
+    "only_ema": lambda state: {"model_ema": prefixed("module.")(state), "epoch": 3},
+    "deepspeed": lambda state: {"module": state},
+    "tutorial": lambda state: {"model_state_dict": state, "loss": torch.tensor(0.5)},
+    "any_entry": lambda state: {"net": state, "best": torch.tensor(0.5), "scaler": {"scale": torch.tensor(2.0)}},
+    "lightning": lambda state: {"state_dict": prefixed("model._orig_mod.")(state)},
+    "nested_prefixes": prefixed("net.backbone.module."),
     "no_counters": lambda state: {key: value for key, value in state.items() if "num_batches" not in key},
 }
 
@@ -46,21 +70,60 @@ def test_any_wrapping_loads(nano, images, path, wrapping, caplog):
     assert not caplog.records
 
 
+def test_the_entry_that_was_taken_is_named_and_another_can_be(nano, images, path, caplog):
+    average = models.create_model("replknet_nano").eval()
+    torch.save({"model": nano.state_dict(), "model_ema": average.state_dict()}, path)
+    assert torch.equal(load(path)(images), nano(images))
+    assert "under 'model', not those under 'model_ema'" in caplog.text
+    assert torch.equal(load(models.read_checkpoint(path, entry="model_ema"))(images), average(images))
+    with pytest.raises(ValueError, match=r"entry 'ema' holds no weights; 'model', 'model_ema' would"):
+        models.read_checkpoint(path, entry="ema")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("test_resnet", {}), ("slak_nano", {"kernel_sizes": (9, 7, 7, 5)}), ("replknet_nano", {"in_chans": 1})],
+)
+def test_the_network_is_found_among_a_wrappers_other_layers(name, arguments, randomised, images, path, caplog):
+    model = randomised(models.create_model(name, num_classes=5, **arguments))
+    others = {"ema": models.create_model(name, **arguments), "loss": torch.nn.CrossEntropyLoss(torch.ones(5))}
+    torch.save({"state_dict": torch.nn.ModuleDict(others | {"net": model}).state_dict()}, path)
+    images = images[:, : arguments.get("in_chans", 3)]
+    assert torch.equal(models.load_classifier(path, name).model(images), model(images))
+    assert "under 'net.', and left out 'ema', 'loss'" in caplog.text
+
+
+def test_a_prefix_hides_no_fault(nano, path):
+    torch.save(torch.nn.ModuleDict({"student": nano, "teacher": nano}).state_dict(), path)
+    with pytest.raises(ValueError, match=r"weights.pth: it holds several networks, under 'student.', 'teacher.'"):
+        load(path)
+    torch.save({f"model.{key}": value for key, value in nano.state_dict().items() if key != "norm.bias"}, path)
+    with pytest.raises(ValueError, match=r"1 key missing \(norm.bias\)"):
+        load(path)
+
+
+def test_an_interpolator_loads_from_under_a_prefix(path):
+    state = models.create_model("sepconv_lite", pretrained=True).state_dict()
+    torch.save(prefixed("model.")(state), path)
+    torch.testing.assert_close(models.create_model("sepconv_lite", checkpoint=path).state_dict(), state)
+
+
 def test_safetensors_and_the_older_pytorch_format_load(nano, images, path):
     safetensors.torch.save_file(nano.state_dict(), path.with_suffix(".safetensors"))
-    torch.save({"model": nano.state_dict(), "args": argparse.Namespace()}, path, _use_new_zipfile_serialization=False)
+    torch.save(WRAPPINGS["omegaconf"](nano.state_dict()), path, _use_new_zipfile_serialization=False)
     for file in (path, str(path.with_suffix(".safetensors"))):
         assert torch.equal(load(file)(images), nano(images))
 
 
-def test_no_code_from_a_file_runs(nano, images, path, tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_no_code_from_a_file_runs(nano, images, path, tmp_path, zipped):
     marker = tmp_path / "ran"
 
     class TouchesWhenLoaded:
         def __reduce__(self):
             return open, (str(marker), "w")
 
-    torch.save({"model": nano.state_dict(), "extra": TouchesWhenLoaded()}, path)
+    torch.save({"model": nano.state_dict(), "extra": TouchesWhenLoaded()}, path, _use_new_zipfile_serialization=zipped)
     assert torch.equal(load(path)(images), nano(images))
     assert not marker.exists()
 
@@ -146,10 +209,10 @@ def test_files_without_weights_are_named(path):
 
 
 def test_pretrained_says_what_to_fetch():
-    with pytest.raises(RuntimeError, match=r"drive.google.com/file/d/1azQUiCxK9feYVkkrPqwVPBtNsTzDrX7S.*checkpoint="):
-        models.create_model("replknet_31b", pretrained=True)
-    with pytest.raises(RuntimeError, match="1Sc46BWdXXm2fVP-K_hKKU_W8vAB-0duX"):
-        timm.create_model("replknet_31b.in22k_ft_in1k_384", pretrained=True)
+    with pytest.raises(RuntimeError, match=r"drive.google.com/file/d/1PYJiMszZYNrkZOeYwjccvxX8UHMALB7z.*checkpoint="):
+        models.create_model("replknet_31b.in22k", pretrained=True)
+    with pytest.raises(RuntimeError, match="16jcPsPwo5rko7ojWS9k_W-svHX-iFknY"):
+        timm.create_model("replknet_31l.in22k", pretrained=True)
     with pytest.raises(RuntimeError, match="replknet_nano has no pretrained weights"):
         models.create_model("replknet_nano", pretrained=True)
 

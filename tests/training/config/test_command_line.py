@@ -21,7 +21,7 @@ from widekernel.training.engine.run_folder import RunFolder
         ("train model=replk", "model 'replk'; choose from csn, flash_internimage, replknet"),
         ("train model.name=replknet_32b", "unknown model 'replknet_32b'"),
         ("train model.name=replknet_31b.in2k", "in2k"),
-        ("train model.name=replknet_31b model.pretrained=true", "drive.google.com"),
+        ("train model.name=slak_tiny model.pretrained=true", "drive.google.com"),
         ("train model.checkpoint=absent.pth", "absent.pth does not exist"),
         ("train model.arguments.drop_rate=0.1", "+model.arguments.drop_rate"),
         ("train +model.arguments.dropout=0.1", "dropout"),
