@@ -12,6 +12,9 @@ from .sources import with_headers
 
 INCLUDE = Path(__file__).parent / "include"
 
+# These share no cubins with other GPUs. CUDA 13 renamed sm_101 to sm_110.
+_TEGRA = (53, 62, 72, 87, 88, 101, 110)
+
 
 def version() -> tuple[int, int]:
     """Raises KernelError where there is no NVRTC."""
@@ -51,12 +54,16 @@ def _bindings() -> Any:
 
 
 def _target(architecture: int) -> str:
-    known = [each for each in _checked(_bindings().nvrtcGetSupportedArchs()) if each <= architecture]
-    if not known:
+    supported = _checked(_bindings().nvrtcGetSupportedArchs())
+    if architecture in supported:
+        return f"sm_{architecture}"
+    older = [each for each in supported if each < architecture and each not in _TEGRA]
+    if not older:
         raise KernelUnavailableError("NVRTC {}.{} cannot compile for sm_{}".format(*version(), architecture))
-    # A cubin runs on later GPUs of its own generation only. For the rest, the driver compiles PTX.
-    nearest = max(known)
-    return f"sm_{nearest}" if nearest // 10 == architecture // 10 else f"compute_{nearest}"
+    # A cubin runs on later GPUs of its own major version only. For the rest, the driver compiles PTX.
+    nearest = max(older)
+    runs_cubin = nearest // 10 == architecture // 10 and architecture not in _TEGRA
+    return f"sm_{nearest}" if runs_cubin else f"compute_{nearest}"
 
 
 def _compile(name: str, text: bytes, options: list[str], target: str) -> bytes:

@@ -60,6 +60,36 @@ def test_unknown_gpus(tmp_path):
         nvrtc.compile_cubin(variant, 20)
 
 
+KNOWN_TO = {
+    "12.6": [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90],
+    "12.8": [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120],
+    "13.0": [75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121],
+    "without Ada": [75, 80, 86, 87],
+}
+
+
+@pytest.mark.parametrize(
+    ("release", "architecture", "target"),
+    [
+        ("12.8", 103, "sm_100"),
+        ("12.8", 121, "sm_120"),
+        ("12.8", 101, "sm_101"),
+        ("12.8", 110, "compute_100"),
+        ("12.8", 88, "compute_86"),
+        ("12.6", 120, "compute_90"),
+        ("13.0", 101, "compute_100"),
+        ("13.0", 107, "sm_103"),
+        ("13.0", 87, "sm_87"),
+        ("13.0", 130, "compute_121"),
+        ("without Ada", 89, "sm_86"),
+        ("without Ada", 90, "compute_86"),
+    ],
+)
+def test_no_cubin_crosses_a_major_version_or_the_border_of_tegra(release, architecture, target, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_bindings", lambda: Mock(nvrtcGetSupportedArchs=lambda: (0, KNOWN_TO[release])))
+    assert nvrtc._target(architecture) == target
+
+
 def test_odd_characters_in_the_source_folder(odd_folder):
     assert nvrtc.compile_cubin(write_variant(odd_folder), 90).startswith(b"\x7fELF")
 
