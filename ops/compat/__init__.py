@@ -3,7 +3,8 @@
 from .dcn_functions import DCNv3Function, DCNv4Function
 from .depthwise_conv2d_implicit_gemm import DepthWiseConv2dImplicitGEMM
 from .depthwise_conv3d import DepthwiseConv3d, depthwise_conv3d
-from .function_sepconv import FunctionSepconv
+from .function_sepconv import FunctionSepconv, ModuleSepconv, sepconv_func
+from .import_names import install
 
 __all__ = [
     "DCNv3Function",
@@ -11,5 +12,8 @@ __all__ = [
     "DepthWiseConv2dImplicitGEMM",
     "DepthwiseConv3d",
     "FunctionSepconv",
+    "ModuleSepconv",
     "depthwise_conv3d",
+    "install",
+    "sepconv_func",
 ]

@@ -88,3 +88,15 @@ class DCNv3Function:
         window = (kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w)
         settings = (group, group_channels, offset_scale, im2col_step, remove_center)
         return DCNv4Function.apply(input, torch.cat(parts, 4).flatten(3), *window, *settings)
+
+
+def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    """The DCNv3 extension's backward, which has the output's gradient among the forward's settings.
+
+    It is given nothing that the forward kept, so it runs the forward again.
+    """
+    (grad_output,) = (each for each in settings if isinstance(each, Tensor))
+    operands: list[Any] = [each.detach().requires_grad_() for each in (input, offset, mask)]
+    with torch.enable_grad():
+        output = DCNv3Function.apply(*operands, *(each for each in settings if each is not grad_output))
+    return torch.autograd.grad(output, operands, grad_output)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 # Absolute, so that this file also imports as a top-level module when its folder is on `sys.path`.
+from widekernel.errors import InputError
 from widekernel.ops.depthwise import functional, module
-
-from ...errors import InputError
 
 
 class DepthwiseConv3d(module.DepthwiseConv3d):

@@ -354,6 +354,30 @@ def test_function_transforms_take_the_definition():
         torch.func.vjp(ops.sepconv, *tensors[:3])
 
 
-def test_both_call_forms_of_the_research_function():
-    check(draw(SMALL), ops.compat.FunctionSepconv())
-    check(draw(SMALL), ops.compat.FunctionSepconv.apply)
+def by_keyword(function, names):
+    return lambda *tensors: function(**dict(zip(names.split(), tensors, strict=True)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        ops.compat.FunctionSepconv,
+        ops.compat.FunctionSepconv(),
+        ops.compat.FunctionSepconv.apply,
+        ops.compat.sepconv_func.apply,
+        ops.compat.ModuleSepconv(),
+        by_keyword(ops.compat.FunctionSepconv, "tenInput tenVertical tenHorizontal"),
+        by_keyword(ops.compat.FunctionSepconv, "tensorInput tensorVertical tensorHorizontal"),
+        by_keyword(ops.compat.ModuleSepconv(), "tenInput tenVertical tenHorizontal"),
+    ],
+)
+def test_call_forms_of_the_research_function(function):
+    check(draw(SMALL), function)
+
+
+def test_wrong_keywords_of_the_research_function():
+    input, vertical, horizontal, _ = draw(SMALL)
+    with pytest.raises(TypeError, match="horizontal"):
+        ops.compat.FunctionSepconv(tenInput=input, tenVertical=vertical)
+    with pytest.raises(TypeError, match="two names"):
+        ops.compat.FunctionSepconv(tenInput=input, tensorInput=input, tenVertical=vertical, tenHorizontal=horizontal)
