@@ -37,6 +37,7 @@ EXAMPLES = """examples:
   widekernel bench --models replknet_31b convnext_base --setups graph stock-compiled --layouts channels_last
   widekernel bench --models x3d_m --modes inference --backends custom torch --cuda-graph
   widekernel bench --models monai_mednext_b_k5 --setups stock eager graph    MONAI's MedNeXt-B, kernel 5
+  widekernel bench --models convnext_tiny --grow-kernels 31 29 27 13
   widekernel bench --host-time           one small layer, beside nn.Conv2d
   widekernel bench --interpolation       the frame interpolator alone, and the whole command
 
@@ -186,13 +187,14 @@ def _parser() -> Parser:
     add("--tune", action="store_true", help="first search for the best launch settings, and keep them in the cache")
 
     add = parser.add_argument_group("whole models").add_argument
-    known = "ours, timm's, or monai_mednext_{s,b,m,l}_k{3,5,7}"
+    known = "ours, timm's, a classifier's checkpoint, or monai_mednext_{s,b,m,l}_k{3,5,7}"
     add("--models", nargs="*", metavar="NAME", help=f"{known}; default: replknet_31b, on a CPU replknet_nano")
+    add("--grow-kernels", nargs="+", type=positive_count, metavar="SIZE", help="one size, or one for each stage")
     add("--modes", nargs="+", choices=("training", "inference"), help="default: both; with --setups, training")
     usual = f"default: {' '.join(setups.GPU_DEFAULT)}; on a CPU {' '.join(setups.CPU_DEFAULT)}"
     add("--setups", nargs="+", choices=setups.SETUPS, metavar="SETUP", help=f"see below; {usual}")
     add("--batch-size", type=positive_count, help="default: 64, on a CPU 8; of clips 4 to 16, on a CPU 2; of volumes 2")
-    add("--image-size", type=positive_count, help="default: 224; of volumes 128, on a CPU 32")
+    add("--image-size", type=positive_count, help="default: 224, or a checkpoint's own; of volumes 128, on a CPU 32")
     add("--frames", type=positive_count, help="of a video model's clips; default: its own")
     add("--cuda-graph", action="store_true", help="in place of --setups: each backend with a CUDA graph")
     add("--compile", action="store_true", help="in place of --setups: each backend with torch.compile")

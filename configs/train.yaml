@@ -12,7 +12,7 @@ defaults:
 model:
   pretrained: false
   checkpoint: null  # weights to start from: an official file, a timm file or one of ours
-  kernel_size: null  # grow the depthwise kernels to this size, padding them with zeros
+  kernel_size: null  # pad the depthwise kernels with zeros up to this size, or to one for each stage: [31,29,27,13]
   freeze_backbone: false  # train the classifier alone
   grad_checkpointing: false  # recompute activations in the backward pass, to save memory
   arguments: {}  # for the constructor, as in +model.arguments.drop_path_rate=0.1

@@ -14,7 +14,7 @@ from .interpolation.frame_interpolator import FrameInterpolator
 from .interpolation.sepconv import SepConv
 from .interpolation.sepconv_lite import SepConvLite
 from .interpolation.sepconv_plus import SepConvPlus
-from .layers.growth import grow_kernels
+from .layers.growth import grow_kernels, slow_new_taps
 from .video.csn import CSN
 from .video.replknet3d import RepLKNet3d
 from .video.x3d import X3D
@@ -41,6 +41,7 @@ __all__ = [
     "load_model",
     "merge_for_inference",
     "read_checkpoint",
+    "slow_new_taps",
 ]
 
 __getattr__ = moves.attributes_of(__name__)

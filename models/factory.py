@@ -18,7 +18,7 @@ from .checkpoints.records import find_record, first_layers, layer_names
 from .image import slak
 from .image.features import extract_features
 from .interpolation.interpolators import INTERPOLATORS, create_interpolator, is_interpolator
-from .layers.growth import check_kernel_size, grow_kernels
+from .layers.growth import AS_SAVED, check_kernel_size, grow_kernels
 from .registry import build_registered, is_ours
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ def create_model(
         checkpoint: An official file, a timm file or one of ours. It takes the place of `pretrained`.
         **kwargs: For `timm.create_model`. The class count defaults to the checkpoint's; so do all constructor
             arguments if the checkpoint is ours. Another `num_classes` or `in_chans` is adapted and logged.
-            `grow_kernels_to=31` pads the depthwise kernels with zeros, as `grow_kernels` does.
+            `grow_kernels_to=31` pads the depthwise kernels with zeros, as `grow_kernels` does, and
+            `"checkpoint"` to the sizes in that file.
             An interpolator takes its constructor's arguments, `device` and `dtype`.
     """
     _check_name(name)
@@ -93,15 +94,15 @@ def _pretrained(name: str, kwargs: dict[str, Any]) -> nn.Module:
     return model
 
 
-def _take_growth(kwargs: dict[str, Any]) -> int | None:
-    if (size := kwargs.pop("grow_kernels_to", None)) is not None:
+def _take_growth(kwargs: dict[str, Any], from_file: bool = False) -> Any:
+    if (size := kwargs.pop("grow_kernels_to", None)) is not None and not (from_file and size == AS_SAVED):
         check_kernel_size(size)
     return size
 
 
 def _from_checkpoint(name: str, kwargs: dict[str, Any], checkpoint: Checkpoint) -> nn.Module:
     kwargs = _arguments_in(checkpoint, name) | kwargs
-    grow_to = _take_growth(kwargs)
+    grow_to = _take_growth(kwargs, from_file=True)
     classifier_arguments = {key: value for key, value in kwargs.items() if key not in _FEATURE_ARGUMENTS}
     model: Any = _timm_model(name, **classifier_arguments)
     fresh_form = _shapes(model)

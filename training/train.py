@@ -20,6 +20,7 @@ from .callbacks.progress import Progress
 from .callbacks.timing import TrainingTimer
 from .config.overrides import compose, split_overrides, to_yaml
 from .config.schema import TrainConfig
+from .engine.growing import grow_as_configured
 from .engine.loaders import Loaders, training_batch_count
 from .engine.optimization import check_optimizer, prepare_model
 from .engine.peak_memory import reset_peak
@@ -137,6 +138,7 @@ def _set_up(config: TrainConfig, resume_from: Path | None) -> tuple[Task, Loader
         check_same_classes(checkpoint, setup.description)
         batches = training_batch_count(len(setup.train), config.data.batch_size, config.trainer.ranks)
         check_position(last, batches, config.trainer.max_epochs)
+    grow_as_configured(setup.model, setup.description, config)
     prepare_model(setup.model, config)
     preload = config.augmentation is not None and config.augmentation.preload
     loaders = Loaders(setup.train, setup.validation, config.data, config.seed, preload)

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,7 +43,7 @@ def choose_suite(options: argparse.Namespace, device: torch.device) -> Suite:
         return _interpolation_suite(options, device)
     _reject(options, ("frame_size",), "needs --interpolation")
     if options.models is None:
-        _reject(options, ("modes", "batch_size", "image_size", "frames"), "needs --models")
+        _reject(options, ("modes", "batch_size", "image_size", "frames", "grow_kernels"), "needs --models")
     return _network_suite(options, device) if of_models else _operator_suite(options, device)
 
 
@@ -212,30 +213,39 @@ def _workloads(
 ) -> list["Workload"]:
     import timm
 
+    from ...models.layers.growth import check_kernel_size
     from . import volumes
-    from .workload import Workload, default_batch_size, default_frames
+    from .workload import Saved, Workload, default_batch_size, default_frames
 
     names = options.models or ["replknet_31b" if on_gpu else "replknet_nano"]
+    files = {}
     for name in names:
         if volumes.is_model(name):
             volumes.check(name, options.image_size)
         elif not timm.is_model(name):
-            raise InputError(f"unknown model {name!r}")
-    if not any(map(default_frames, names)):
+            if not os.path.exists(name):
+                raise InputError(f"unknown model {name!r}, and no such checkpoint")
+            files[name] = Saved.read(name)
+    architectures = {name: files[name].architecture if name in files else name for name in names}
+    if not any(map(default_frames, architectures.values())):
         _reject(options, ("frames",), "needs a video model")
+    if kernels := options.grow_kernels:
+        kernels = kernels[0] if len(kernels) == 1 else tuple(kernels)
+        check_kernel_size(kernels, "--grow-kernels")
     works = []
     for name, mode, dtype, layout in itertools.product(names, modes, dtypes, options.layouts or LAYOUTS):
-        batch_size = options.batch_size or default_batch_size(name, on_gpu)
-        frames = (own_frames := default_frames(name)) and (options.frames or own_frames)
-        size = options.image_size or (volumes.default_size(on_gpu) if volumes.is_model(name) else 224)
-        work = Workload(name, mode, batch_size, size, dtype, layout, frames)
-        works.append(work._replace(cuda_graph=options.cuda_graph, compile=options.compile))
+        saved, own_frames = files.get(name), default_frames(architectures[name])
+        batch_size = options.batch_size or default_batch_size(architectures[name], on_gpu)
+        frames = own_frames and (options.frames or (saved.input_size[1] if saved else own_frames))
+        own_size = saved.input_size[-1] if saved else volumes.default_size(on_gpu) if volumes.is_model(name) else 224
+        work = Workload(name, mode, batch_size, options.image_size or own_size, dtype, layout, frames, saved=saved)
+        works.append(work._replace(cuda_graph=options.cuda_graph, compile=options.compile, kernel_size=kernels))
     return works
 
 
 def _interpolation_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     others = ("shape", "kernel", "stride", "dtypes", "layouts", "modes", "batch_size", "image_size", "frames")
-    _reject(options, (*others, "host_time"), "does not go with --interpolation")
+    _reject(options, (*others, "host_time", "grow_kernels"), "does not go with --interpolation")
     if options.rows or options.models is not None:
         raise InputError("rows and --models do not go with --interpolation")
     if options.frame_size and len(options.frame_size) != 2:

@@ -9,7 +9,7 @@ from timm.layers import DropPath
 from timm.models import get_arch_name
 from torch import Tensor, nn
 
-from ... import ops
+from ... import models, ops
 from ...models.video.clips import CLIP_FORMATS, takes_clips
 from ...ops.layout import memory_format
 from . import volumes
@@ -30,6 +30,19 @@ METHOD = (
 )
 
 
+class Saved(NamedTuple):
+    """What a batch needs to know of a checkpoint's model."""
+
+    architecture: str
+    input_size: tuple[int, ...]
+    classes: int
+
+    @classmethod
+    def read(cls, path: str) -> "Saved":
+        description = models.load_classifier(models.read_checkpoint(path)).description
+        return cls(description.model_name, tuple(description.preprocessing["input_size"]), len(description.class_names))
+
+
 class Workload(NamedTuple):
     model: str
     mode: str  # "training" or "inference"
@@ -40,10 +53,12 @@ class Workload(NamedTuple):
     frames: int | None = None  # of a clip, for video models
     cuda_graph: bool = False
     compile: bool = False
+    kernel_size: int | tuple[int, ...] | None = None  # to grow to
+    saved: Saved | None = None  # if `model` names a checkpoint
 
     @property
     def settings(self) -> dict[str, object]:
-        return {name: value for name, value in self._asdict().items() if name != "model" and value}
+        return {name: value for name, value in self._asdict().items() if name not in ("model", "saved") and value}
 
     @property
     def _takes_volumes(self) -> bool:
@@ -52,14 +67,33 @@ class Workload(NamedTuple):
     def create_model(self, device: torch.device) -> nn.Module:
         """As its library builds it, with the same weights at every call."""
         torch.manual_seed(0)
-        with device:
-            model = volumes.create_model(self.model) if self._takes_volumes else timm.create_model(self.model)
-        _scatter_points(model)
+        if self.saved:
+            model = models.load_model(self.model).train()
+        else:
+            with device:
+                model = volumes.create_model(self.model) if self._takes_volumes else timm.create_model(self.model)
+            _scatter_points(model)
+        if self.kernel_size:
+            self._grow(model.to(device), self.kernel_size)
         for layer in model.to(device).modules():
             # Their masks depend on the dtype, the compiler and the step, which would hide any error in the logits.
             if isinstance(layer, (nn.Dropout, DropPath)):
                 layer.eval()
         return model
+
+    def _grow(self, model: nn.Module, size: int | tuple[int, ...]) -> None:
+        """As training does. The new taps get small weights, since zeros would hide an error in them."""
+        input_size = self._sample_shape if isinstance(size, int) else None
+        for name in models.grow_kernels(model, size, input_size=input_size, volumetric=self._takes_volumes):
+            weight = model.get_parameter(f"{name}.weight").detach()
+            weight += 0.1 * weight.std() * torch.randn_like(weight)
+
+    @property
+    def _sample_shape(self) -> tuple[int, ...]:
+        if self._takes_volumes:
+            return 1, *[self.image_size] * 3
+        channels = self.saved.input_size[0] if self.saved else 3
+        return channels, *filter(None, [self.frames]), self.image_size, self.image_size
 
     def in_layout(self, model: nn.Module) -> nn.Module:
         if self.layout == "channels_last":
@@ -69,12 +103,9 @@ class Workload(NamedTuple):
     def batch(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Images and labels, the same at every call."""
         generator = torch.Generator(device).manual_seed(1)
-        if self._takes_volumes:
-            voxels = torch.randn(self.batch_size, 1, *[self.image_size] * 3, generator=generator, device=device)
-            return in_layout(voxels, self.layout), (voxels[:, 0] > 0).long()
-        shape = (self.batch_size, 3, *filter(None, [self.frames]), self.image_size, self.image_size)
-        images = torch.randn(shape, generator=generator, device=device)
-        return in_layout(images, self.layout), torch.arange(self.batch_size, device=device)
+        images = torch.randn(self.batch_size, *self._sample_shape, generator=generator, device=device)
+        labels = (images[:, 0] > 0).long() if self._takes_volumes else torch.arange(self.batch_size, device=device)
+        return in_layout(images, self.layout), labels % self.saved.classes if self.saved else labels
 
 
 class Outputs(NamedTuple):

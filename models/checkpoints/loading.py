@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError, UnavailableError
 from ..deploy.folding import is_counter, match_form
-from ..layers.growth import grow_kernels, pad_kernel
+from ..layers.growth import AS_SAVED, grow_as_saved, grow_kernels, pad_kernel
 from .checkpoint import Checkpoint
 from .records import layer_names
 
@@ -39,14 +39,14 @@ def try_layouts(checkpoint: Checkpoint, first_layers: Iterable[str], load: Calla
             raise error from None
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint, grow_kernels_to: int | None = None) -> None:
+def load_weights(model: nn.Module, checkpoint: Checkpoint, grow_kernels_to: Any = None) -> None:
     """Load `checkpoint` into a timm model. timm's own loader only logs wrong keys once the class count differs.
 
-    With `grow_kernels_to`, the file's kernels may have that size or any smaller one.
+    With `grow_kernels_to`, the file's kernels may have any size, and are then grown unless that is `AS_SAVED`.
     """
     record: Any = model.pretrained_cfg
     match_form(model, checkpoint.state_dict, own_file=checkpoint.describes(record["architecture"]))
-    grown = [] if grow_kernels_to is None else grow_kernels(model, grow_kernels_to)
+    grown = [] if grow_kernels_to is None else grow_as_saved(model, checkpoint.state_dict)
     given, changes, mismatch = _fit(checkpoint.state_dict, model, grown)
     if mismatch and not checkpoint.description and (renamed := _in_timms_layout(checkpoint.state_dict, model)):
         given, changes, still_mismatched = _fit(renamed, model, grown)
@@ -59,6 +59,8 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, grow_kernels_to: int 
         model.load_state_dict(given)
     except RuntimeError as error:  # keys and shapes fit, so the tensors are sparse, quantised or without data
         raise UnavailableError(f"cannot load the tensors of checkpoint {checkpoint.path}: {error}") from error
+    if grow_kernels_to not in (None, AS_SAVED):
+        grow_kernels(model, grow_kernels_to)
     for note in checkpoint.notes:
         logger.log(note.level, "%s: %s", checkpoint.path, note.text)
     for change in changes:
@@ -76,7 +78,7 @@ def _fit(
     given |= {key: value for key, value in state_dict.items() if key in own or not is_counter(key)}
     for key in (f"{name}.weight" for name in grown):
         if key in given and given[key].ndim >= 4:
-            given[key] = pad_kernel(given[key], own[key].shape)
+            given[key] = pad_kernel(given[key], own[key].shape[-2:])
     changes = [
         _inflate(given, own),
         *(_adapt_classifier(name, given, own) for name in layer_names(record.get("classifier"))),

@@ -14,6 +14,9 @@ from widekernel import ops
 from widekernel.cli import bench
 from widekernel.cli.benchmarks import setups, timing, training
 from widekernel.cli.benchmarks.cells import Measurement
+from widekernel.cli.benchmarks.workload import Workload
+from widekernel.models import Description
+from widekernel.models.checkpoints.checkpoint import write_safetensors
 from widekernel.ops.runtime import cache
 
 TINY = "--batch-size 4 --image-size 64"
@@ -263,3 +266,20 @@ def test_monais_mednext(run, monkeypatch):
     assert [each["mode"] for each in outcome.results] == ["training"] * 2 + ["inference"] * 2
     assert [each.get("ran") for each in outcome.results] == [["custom"], None, ["custom"], ["torch"]]
     assert bench.main(["--models", "monai_mednext_b_k5", "--image-size", "40"]) == 2
+
+
+def test_a_checkpoint_is_timed_at_its_own_size_and_grown(run, tmp_path, monkeypatch):
+    kernels, create = [], Workload.create_model
+
+    def recording(work, device):
+        kernels.append((model := create(work, device)).stages[0].blocks[0].conv_dw.kernel_size)
+        return model
+
+    monkeypatch.setattr(Workload, "create_model", recording)
+    model = timm.create_model("test_convnext", num_classes=2, in_chans=1)
+    about = {"num_classes": 2, "in_chans": 1}, ["a", "b"], {"input_size": [1, 32, 32]}, {}
+    path = tmp_path / "a.safetensors"
+    write_safetensors(path, model.state_dict(), Description("classification", "test_convnext", *about))
+    outcome = run(f"--models {path} --grow-kernels 31 --layouts contiguous --batch-size 3 --backends torch")
+    assert outcome.status == 0 and set(kernels) == {(15, 15)}
+    assert [(result["image_size"], result["kernel_size"]) for result in outcome.results] == [(32, 31)] * 2

@@ -92,6 +92,28 @@ def test_grown_kernels_learn_their_border_and_are_rebuilt_from_the_checkpoint(fr
     assert kernel.shape[2:] == (11, 11) and kernel[:, :, 0].abs().max() > 0
 
 
+@pytest.mark.parametrize(("size", "sizes"), [("31", (15, 7, 7, 7)), ("[13,11,9,7]", (13, 11, 9, 7))])
+def test_new_taps_are_slow_and_the_run_goes_back_into_plain_timm(from_timm, size, sizes):
+    start, settings = from_timm("test_convnext")
+    start = {key: torch.ones_like(value) if "gamma" in key else value for key, value in start.items()}
+    torch.save(start, "start.pth")  # under timm's layer scale, the gradients are smaller than Adam's epsilon
+    recipe = [f"model.kernel_size={size}", "data.image_size=32", "optimizer.lr=0.01", "optimizer.weight_decay=0"]
+    train([*settings, *recipe, "trainer.max_steps=1"])
+    key, margin = "stages.0.blocks.0.conv_dw.weight", (sizes[0] - 7) // 2
+    moved = (weights("run")[key] - torch.nn.functional.pad(start[key], [margin] * 4)).abs()
+    # Adam's first step is as long as the rate.
+    assert (moved[..., margin, margin].max(), moved[..., 0, :].max()) == pytest.approx((0.01, 0.0003), rel=0.01)
+
+    page = Path(__file__).parents[2].joinpath("docs/models.md").read_text()
+    exec(page.partition("### Back into plain timm")[2].split("```")[1].removeprefix("python"), names := {})
+    by_argument = timm.create_model("test_convnext", num_classes=10, kernel_sizes=sizes).eval()
+    by_argument.load_state_dict(weights("run", "best"))
+    images, ours = torch.randn(2, 3, 64, 64), models.load_classifier("run/checkpoints/best.ckpt").model
+    assert ours.stages[1].blocks[0].conv_dw.kernel_size == (sizes[1],) * 2
+    for plain in (names["model"], by_argument):
+        torch.testing.assert_close(plain(images), ours(images))
+
+
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(from_timm):
     start, settings = from_timm("test_efficientnet")
     train([*settings, "model.freeze_backbone=true", "trainer.max_epochs=2", "optimizer.layer_decay=0.8"])

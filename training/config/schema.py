@@ -40,7 +40,7 @@ class WeightsConfig:
 @dataclass
 class ModelConfig(WeightsConfig):
     checkpoint: str | None
-    kernel_size: int | None
+    kernel_size: Any  # a number, a list of them, or None
     freeze_backbone: bool
     grad_checkpointing: bool
 
@@ -103,6 +103,7 @@ class OptimizerConfig:
     label_smoothing: float
     layer_decay: float | None
     ema_decay: float | None
+    new_tap_rate: float = 0.03
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "optimizer.lr", "positive", self.lr)
@@ -110,6 +111,7 @@ class OptimizerConfig:
         require(self.weight_decay >= 0, "optimizer.weight_decay", "0 or more", self.weight_decay)
         require(0 <= self.warmup_fraction < 1, "optimizer.warmup_fraction", "in [0, 1)", self.warmup_fraction)
         require(0 <= self.label_smoothing < 1, "optimizer.label_smoothing", "in [0, 1)", self.label_smoothing)
+        require(0 <= self.new_tap_rate <= 1, "optimizer.new_tap_rate", "in [0, 1]", self.new_tap_rate)
         layers, average = self.layer_decay, self.ema_decay
         require(layers is None or 0 < layers <= 1, "optimizer.layer_decay", "in (0, 1] or null", layers)
         require(average is None or 0 < average < 1, "optimizer.ema_decay", "in (0, 1) or null", average)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ...errors import InputError
 from ...models.image.classifier import classifier_heads
+from ...models.layers.growth import slow_new_taps
 from ..config.schema import OptimizerConfig, TrainConfig
 
 
@@ -45,9 +46,11 @@ def prepare_model(model: Any, config: TrainConfig) -> None:
 
 def create_optimizer(model: nn.Module, recipe: OptimizerConfig, may_fuse: bool) -> Optimizer:
     options: dict[str, Any] = {"fused": True} if may_fuse and recipe.name in ("adam", "adamw") else {}
-    return create_optimizer_v2(
+    optimizer = create_optimizer_v2(
         model, recipe.name, recipe.lr, recipe.weight_decay, layer_decay=recipe.layer_decay, **options
     )
+    slow_new_taps(optimizer, model, recipe.new_tap_rate)
+    return optimizer
 
 
 def create_schedule(optimizer: Optimizer, recipe: OptimizerConfig, steps: int) -> CosineLRScheduler:

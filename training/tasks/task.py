@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ...errors import DivergenceError, InputError
 from ...models import Checkpoint, Description, create_model
 from ...models.checkpoints.checkpoint import DESCRIPTION_KEY
+from ...models.layers.growth import AS_SAVED
 from ..config.schema import EvalConfig, LoaderConfig, ModelConfig, TrainConfig, WeightsConfig
 from ..engine.loaders import Batch, Loaders, Samples
 from ..engine.optimization import create_optimizer, create_schedule
@@ -38,8 +39,8 @@ def build_model(
     """The configured model, and the arguments with which a checkpoint can rebuild it."""
     inherited = checkpoint.arguments_for(config.name) if checkpoint else {}
     arguments = inherited | config.arguments | from_data
-    if isinstance(config, ModelConfig) and config.kernel_size:
-        arguments["grow_kernels_to"] = config.kernel_size
+    if isinstance(config, ModelConfig) and config.kernel_size and checkpoint:
+        arguments["grow_kernels_to"] = AS_SAVED  # the file may be grown already; engine/growing.py does the rest
     try:
         return create_model(config.name, config.pretrained, checkpoint, **arguments), arguments
     except (AssertionError, TypeError) as error:  # timm checks many arguments with `assert`
