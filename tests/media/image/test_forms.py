@@ -123,6 +123,7 @@ def test_the_forms_that_pillow_writes(tmp_path, suffix, mode, orientation):
         tmp_path / f"a.{suffix}",
         exif=exif,
         **{"jpg": {"quality": 100, "subsampling": 0}, "webp": {"lossless": True}}.get(suffix, {}),
+        **({"compression": "tiff_lzw"} if mode == "YCbCr" else {}),  # only Pillow 13 reads it uncompressed
     )
     # 8-bit Lab is coarse in saturated colours.
     assert_shows(tmp_path / f"a.{suffix}", upright / 255, 8, levels={"LAB": 8}.get(mode, 3))
