@@ -15,6 +15,7 @@ from .interpolation.sepconv import SepConv
 from .interpolation.sepconv_lite import SepConvLite
 from .interpolation.sepconv_plus import SepConvPlus
 from .layers.growth import grow_kernels, slow_new_taps
+from .segmentation.upernet import UPerNet
 from .video.csn import CSN
 from .video.replknet3d import RepLKNet3d
 from .video.x3d import X3D
@@ -34,6 +35,7 @@ __all__ = [
     "SepConvLite",
     "SepConvPlus",
     "TrainedClassifier",
+    "UPerNet",
     "UniRepLKNet",
     "create_model",
     "grow_kernels",

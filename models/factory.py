@@ -12,7 +12,8 @@ from torch import nn
 
 from ..errors import InputError, UnavailableError, UserError
 from ..ops import accelerate
-from .checkpoints.checkpoint import Checkpoint, read_checkpoint
+from .checkpoints.checkpoint import Checkpoint, Description, read_checkpoint
+from .checkpoints.download import explaining_failures
 from .checkpoints.loading import load_weights, try_layouts
 from .checkpoints.records import find_record, first_layers, layer_names
 from .image import slak
@@ -20,6 +21,12 @@ from .image.features import extract_features
 from .interpolation.interpolators import INTERPOLATORS, create_interpolator, is_interpolator
 from .layers.growth import AS_SAVED, check_kernel_size, grow_kernels
 from .registry import build_registered, is_ours
+from .segmentation.mednext import VARIANTS as MEDNEXTS
+from .segmentation.mednext import create_mednext
+from .segmentation.segmenters import is_segmenter, takes_volumes
+from .segmentation.upernet_weights import PREFIX as UPERNET_PREFIX
+from .segmentation.upernet_weights import create_upernet
+from .video.clips import takes_clips
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +39,7 @@ def create_model(
     """Build one of our models or any of timm's, with its depthwise layers on our operators.
 
     Args:
-        name: A timm name or a frame interpolator's, with or without a weight tag.
+        name: A timm name, a frame interpolator's or a segmentation model's, with or without a weight tag.
         pretrained: Fetch the authors' weights, or say how to where they have no direct address.
         checkpoint: An official file, a timm file or one of ours. It takes the place of `pretrained`.
         **kwargs: For `timm.create_model`. The class count defaults to the checkpoint's; so do all constructor
@@ -47,6 +54,8 @@ def create_model(
     if is_interpolator(name):
         return create_interpolator(name, pretrained, checkpoint, **kwargs)
     kwargs = {key: value for key, value in kwargs.items() if value is not None}
+    if is_segmenter(name):
+        return accelerate(_segmenter(name, pretrained, checkpoint, kwargs))
     if checkpoint is not None:
         return accelerate(try_layouts(checkpoint, first_layers(name), partial(_from_checkpoint, name, kwargs)))
     grow_to = _take_growth(kwargs)  # before any download
@@ -80,17 +89,23 @@ def _timm_model(name: str, **kwargs: Any) -> nn.Module:
 
 
 def _pretrained(name: str, kwargs: dict[str, Any]) -> nn.Module:
-    try:
+    with explaining_failures(name, find_record(name)):
         model = _timm_model(name, pretrained=True, **kwargs)
-    except OSError as error:  # neither the Hub's messages nor urllib's say what was wanted
-        record = find_record(name)
-        address = record and (f"https://huggingface.co/{record.hf_hub_id}" if record.hf_hub_id else record.url)
-        origin = f" from {address}" if address else ""
-        raise OSError(
-            f"cannot fetch the weights of {name}{origin}: {' '.join(str(error).split()).rstrip('.')}. "
-            "A file that you downloaded yourself can be given as the checkpoint"
-        ) from error
     _report_adaptation(name, kwargs)
+    return model
+
+
+def _segmenter(name: str, pretrained: bool, checkpoint: Checkpoint | None, kwargs: dict[str, Any]) -> nn.Module:
+    _take_growth(dict(kwargs), from_file=checkpoint is not None)  # before any download
+    backbone = name.removeprefix(UPERNET_PREFIX)
+    if takes_volumes(name):
+        model = create_mednext(name, pretrained, checkpoint, **kwargs)
+    elif takes_clips(backbone) or is_interpolator(backbone) or is_segmenter(backbone):
+        raise InputError(f"{name}: UPerNet needs an image classifier as its backbone")
+    else:
+        model = create_upernet(name, pretrained, checkpoint, create_model, **kwargs)
+    if checkpoint and checkpoint.describes(name):
+        _record_description(model, checkpoint.require_description(), model.num_classes)
     return model
 
 
@@ -118,11 +133,15 @@ def _from_checkpoint(name: str, kwargs: dict[str, Any], checkpoint: Checkpoint) 
         record = model.pretrained_cfg
         model = extract_features(model, kwargs.get("out_indices"), kwargs.get("feature_cls", "getter"))
         model.pretrained_cfg = model.default_cfg = record
-    if description := checkpoint.description:
-        model.pretrained_cfg.update(description.preprocessing)
-        if kwargs["num_classes"] == len(description.class_names):
-            model.pretrained_cfg.update(num_classes=kwargs["num_classes"], label_names=description.class_names)
+    if checkpoint.description:
+        _record_description(model, checkpoint.description, kwargs["num_classes"])
     return model
+
+
+def _record_description(model: Any, description: Description, num_classes: Any) -> None:
+    model.pretrained_cfg.update(description.preprocessing)
+    if num_classes == len(description.class_names):
+        model.pretrained_cfg.update(num_classes=num_classes, label_names=description.class_names)
 
 
 def _shapes(model: nn.Module) -> dict[str, Any]:
@@ -151,8 +170,8 @@ def _report_adaptation(name: str, kwargs: dict[str, Any]) -> None:
 def _check_name(name: str) -> None:
     if ":" in name:  # hf-hub: or local-dir:, which timm resolves
         return
-    if not timm.is_model(name) and not is_interpolator(name):
-        close = difflib.get_close_matches(get_arch_name(name), [*timm.list_models(), *INTERPOLATORS])
+    if not timm.is_model(name) and not is_interpolator(name) and not is_segmenter(name):
+        close = difflib.get_close_matches(get_arch_name(name), [*timm.list_models(), *INTERPOLATORS, *MEDNEXTS])
         raise InputError(f"unknown model {name!r}" + (f"; did you mean {', '.join(close)}?" if close else ""))
 
 

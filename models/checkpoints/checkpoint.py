@@ -72,6 +72,11 @@ class Checkpoint:
             raise InputError(f"checkpoint {self.path}: {error}") from None
         return replace(self, state_dict=state_dict, notes=(*self.notes, *notes))
 
+    def without(self, prefix: str) -> "Checkpoint":
+        return replace(
+            self, state_dict={key: each for key, each in self.state_dict.items() if not key.startswith(prefix)}
+        )
+
     def require_description(self) -> Description:
         if self.description is None:
             raise InputError(
@@ -84,7 +89,10 @@ class Checkpoint:
         return self.description is not None and get_arch_name(self.description.model_name) == get_arch_name(model_name)
 
     def arguments_for(self, model_name: str) -> dict[str, Any]:
-        """The constructor arguments that the file records for this architecture, or for the one that it inflates."""
+        """The constructor arguments that the file records for this architecture, its 2-D form or its backbone."""
+        if not self.describes(model_name) and self.describes(model_name.removeprefix("upernet_")):
+            recorded = self.require_description().model_arguments
+            return {key: value for key, value in recorded.items() if key not in ("num_classes", "drop_rate")}
         suits = self.describes(model_name) or self.describes(model_name.replace("replknet3d_", "replknet_"))
         return self.require_description().model_arguments if suits else {}
 

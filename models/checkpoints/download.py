@@ -6,9 +6,11 @@ import re
 import shutil
 import sys
 import tempfile
+import urllib.parse
 import urllib.request
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 
 import timm.models._hub as timm_hub
 import torch.hub
@@ -33,6 +35,20 @@ def check_downloadable(record: PretrainedCfg) -> None:
     )
 
 
+@contextmanager
+def explaining_failures(name: str, record: PretrainedCfg | None) -> Iterator[None]:
+    """Neither the Hub's messages nor urllib's say what was wanted."""
+    try:
+        yield
+    except OSError as error:
+        address = record and (f"https://huggingface.co/{record.hf_hub_id}" if record.hf_hub_id else record.url)
+        origin = f" from {address}" if address else ""
+        raise OSError(
+            f"cannot fetch the weights of {name}{origin}: {' '.join(str(error).split()).rstrip('.')}. "
+            "A file that you downloaded yourself can be given as the checkpoint"
+        ) from error
+
+
 def fetch_weights(record: PretrainedCfg, cache_dir: str | Path | None = None) -> Checkpoint:
     """The weights that a timm record points to. The sources rank as in timm, and share its caches."""
     if record.source == "local-dir":
@@ -42,7 +58,7 @@ def fetch_weights(record: PretrainedCfg, cache_dir: str | Path | None = None) ->
     if record.source != "hf-hub" and record.file:
         return read_checkpoint(record.file)
     if not record.hf_hub_id:
-        return _from_url(str(record.url), cache_dir)
+        return _from_url(str(record.url), f"{record.architecture}.{record.tag}", cache_dir)
     if not record.hf_hub_filename:  # a repository in timm's own layout
         content = timm_hub.load_state_dict_from_hf(record.hf_hub_id, weights_only=True, cache_dir=cache_dir)
         return checkpoint_of(content, Path(record.hf_hub_id))
@@ -52,10 +68,13 @@ def fetch_weights(record: PretrainedCfg, cache_dir: str | Path | None = None) ->
     )
 
 
-def _from_url(url: str, cache_dir: str | Path | None) -> Checkpoint:
+def _from_url(url: str, name: str, cache_dir: str | Path | None) -> Checkpoint:
     """A file that proves unusable is deleted, or every later call would meet it again."""
+    file_name = PurePosixPath(urllib.parse.urlparse(url).path).name
+    if "." not in file_name:  # such as "download", which many addresses share
+        file_name = f"{name}-{hashlib.sha256(url.encode()).hexdigest()[:6]}.pth"
     try:
-        path = Path(timm_hub.download_cached_file(url, False, sys.stderr.isatty(), cache_dir))
+        path = Path(timm_hub.download_cached_file((url, file_name), False, sys.stderr.isatty(), cache_dir))
     except http.client.HTTPException as error:
         raise ConnectionError(f"the download broke off ({error!r})") from error
     try:

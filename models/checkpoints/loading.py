@@ -109,7 +109,9 @@ def _inflate(given: dict[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
 
 
 def _adapt_classifier(name: str, given: dict[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
-    theirs, ours = given.get(f"{name}.weight"), own.get(f"{name}.weight")
+    # By the bias if both have one, since a transposed layer's weight has the classes on its second axis.
+    counted = f"{name}.bias" if f"{name}.bias" in given and f"{name}.bias" in own else f"{name}.weight"
+    theirs, ours = given.get(counted), own.get(counted)
     their_classes, our_classes = (0 if weight is None else len(weight) for weight in (theirs, ours))
     if their_classes == our_classes:
         return None

@@ -67,13 +67,16 @@ class Block(nn.Module):
         channels = dcn.channels
         self.post_norm = layer_scale is not None
         if layer_scale is not None:
-            self.gamma1 = nn.Parameter(torch.full((channels,), float(layer_scale), **factory))
-            self.gamma2 = nn.Parameter(torch.full((channels,), float(layer_scale), **factory))
+            self.add_layer_scale(channels, layer_scale, **factory)
         self.norm1 = _norm(channels, **factory)
         self.dcn = dcn
         self.norm2 = _norm(channels, **factory)
         self.mlp = Mlp(channels, FFN_RATIO * channels, bias=(True, output_bias), **factory)
         self.drop_path = DropPath(drop_path)
+
+    def add_layer_scale(self, channels: int, scale: float, **factory: Any) -> None:
+        self.gamma1 = nn.Parameter(torch.full((channels,), float(scale), **factory))
+        self.gamma2 = nn.Parameter(torch.full((channels,), float(scale), **factory))
 
     def _sample(self, x: Tensor) -> Tensor:
         return self.dcn(x.flatten(1, 2), x.shape[1:3]).view(x.shape)
@@ -82,6 +85,9 @@ class Block(nn.Module):
         if self.post_norm:
             x = self._add_scaled(x, self.norm1(self._sample(x)), self.gamma1)
             return self._add_scaled(x, self.norm2(self.mlp(x)), self.gamma2)
+        if hasattr(self, "gamma1"):
+            x = self._add_scaled(x, self._sample(_before_linear(self.norm1, x)), self.gamma1)
+            return self._add_scaled(x, self.mlp(_before_linear(self.norm2, x)), self.gamma2)
         x = x + self.drop_path(self._sample(_before_linear(self.norm1, x)))
         return x + self.drop_path(self.mlp(_before_linear(self.norm2, x)))
 
@@ -196,6 +202,13 @@ class FlashInternImage(StagedClassifier):
         self._limit_stride(output_stride)
         if norm_layer:
             self._use_norm_layer(norm_layer)
+
+    def add_layer_scale(self) -> None:
+        """Give each branch that has no scale one that starts at 1, as the authors' segmentation model has."""
+        for block in self.modules():
+            if isinstance(block, Block) and not hasattr(block, "gamma1"):
+                like = block.dcn.offset_mask.weight
+                block.add_layer_scale(block.dcn.channels, 1.0, device=like.device, dtype=like.dtype)
 
     def _use_norm_layer(self, norm_layer: NormLayer) -> None:
         for name, layer in list(self.named_modules()):

@@ -50,9 +50,11 @@ def grow_kernels(
         size: One for all layers, or one for each stage.
         input_size: One sample's shape, such as (3, 224, 224). Taps that could only meet padding there are left out.
         volumetric: A 3-D kernel's first axis is depth, not time, so it grows too. So do transposed layers.
+            Our MedNeXt needs no telling.
         resize: Stretch each kernel by linear interpolation instead. That changes the outputs, and no tap is new.
     """
     check_kernel_size(size)
+    volumetric = volumetric or getattr(model, "is_volumetric", False)
     layers = _growable(model, transposed=volumetric)
     if not layers:
         raise InputError(f"cannot grow kernels to {size}: {type(model).__name__} has no depthwise convolution to grow")

@@ -11,6 +11,7 @@ import timm
 import torch
 from widekernel import models
 from widekernel.errors import UnavailableError
+from widekernel.models.segmentation import upernet_weights
 
 SHAPE = {"widths": (8, 8, 8, 16), "depths": (1, 1, 1, 1)}
 COPIES = {
@@ -118,3 +119,46 @@ def test_openmmlabs_layout_loads_as_a_checkpoint(randomised, images, tmp_path, c
 def test_a_folder_in_timms_layout_loads(nano, images, tmp_path):
     timm.models._hub.save_for_hf(nano, tmp_path, safe_serialization=True)
     assert torch.equal(models.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(images), nano(images))
+
+
+def test_upernet_takes_the_whole_model_or_else_the_backbone_and_says_which(tmp_path, monkeypatch, caplog):
+    shape = {"widths": (8, 8), "depths": (1, 1), "kernel_sizes": (7, 5)}
+    monkeypatch.setattr(upernet_weights, "_NEUTRAL_ARGUMENTS", {*shape, "num_classes"})  # a small stand-in
+    files = {
+        "upernet_unireplknet_t_512_160k_ade20k_miou48.56.pth": ("upernet_unireplknet_t", {"head_channels": 4}),
+        "unireplknet_t_in1k_224_acc83.21.pth": ("unireplknet_t", {}),
+        "unireplknet_s_in1k_224_acc83.91.pth": ("unireplknet_s", {}),
+    }
+    saved = {name: models.create_model(name, **shape, **more).state_dict() for name, more in files.values()}
+    for file, (name, _) in files.items():
+        torch.save({"state_dict": saved[name]}, tmp_path / file)
+    monkeypatch.setattr(timm.models._hub, "hf_hub_download", lambda repository, filename, **_: tmp_path / filename)
+
+    def fetch(name, **arguments):
+        caplog.clear()
+        return models.create_model(name, pretrained=True, **shape, **arguments)
+
+    torch.testing.assert_close(fetch("upernet_unireplknet_t").state_dict(), saved["upernet_unireplknet_t"])
+    assert "took the whole model" in caplog.text
+    assert fetch("upernet_unireplknet_t", num_classes=3).num_classes == 3 and "150 classes to 3" in caplog.text
+    for name, arguments, backbone in (
+        ("upernet_unireplknet_t.in1k", {}, "unireplknet_t"),
+        ("upernet_unireplknet_t", {"head_channels": 8}, "unireplknet_t"),
+        ("upernet_unireplknet_s", {}, "unireplknet_s"),
+    ):
+        first = fetch(name, **arguments).backbone.downsample_layers[0][0].weight
+        assert torch.equal(first, saved[backbone]["downsample_layers.0.0.weight"])
+        assert "only the backbone was loaded" in caplog.text
+    assert "1SBHvbK4zoPSZ827F5Sp209LYIh2T7Iew" in caplog.text
+
+
+def test_addresses_that_end_alike_are_cached_apart(server, monkeypatch):
+    shape = {"widths": (8, 8), "depths": (1, 1), "kernel_sizes": (7, 5)}
+    for name in ("slak_tiny", "slak_small"):
+        entry = upernet_weights.Ade20k({"url": f"{server.address}/{name}/download"})
+        monkeypatch.setitem(upernet_weights.ADE20K, f"{name}.ade20k", entry)
+        state, file = models.create_model(f"upernet_{name}", head_channels=4, **shape).state_dict(), io.BytesIO()
+        torch.save(state, file)
+        server.content = file.getvalue()
+        loaded = models.create_model(f"upernet_{name}.ade20k", pretrained=True, **shape)
+        torch.testing.assert_close(loaded.state_dict(), state)

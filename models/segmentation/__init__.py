@@ -1,0 +1,1 @@
+"""Segmentation models, a file for each family."""
