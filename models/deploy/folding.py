@@ -152,6 +152,8 @@ def _remove_norm(model: nn.Module, name: str) -> None:
 
 
 def _fold_norms(model: nn.Module, example: Tensor) -> None:
+    if not any(map(_is_foldable, model.modules())):
+        return  # the search keeps every activation, which for a volume takes many GB
     for convolution, name in _foldable_pairs(model, example):
         fold_statistics(convolution, model.get_submodule(name))
         _remove_norm(model, name)

@@ -57,6 +57,8 @@ def make_pyramid(backbone: Any) -> Pyramid:
     widths = [stages[index]["num_chs"] for index in indices]
     if is_whole:
         backbone.prune_intermediate_layers(indices, prune_norm=True, prune_head=True)
+        if hasattr(backbone, "head"):
+            backbone.head = nn.Identity()  # some releases of timm leave its norm, which would get no gradient
     norms = _add_authors_layers(backbone, indices, widths) if is_ours else []
     return Pyramid(indices, widths, norms, is_flat, 1 if is_ours or takes_one_size(backbone) else COARSEST_STRIDE)
 
