@@ -1,5 +1,6 @@
 """Bounds, well above real use, that turn a typo or a broken header into an error."""
 
+import re
 from fractions import Fraction
 from pathlib import Path
 
@@ -10,6 +11,8 @@ MAX_PIXELS = 8192 * 8192
 MAX_IMAGE_SIZE = 4096  # the side of a classifier's input
 MAX_PNG_TEXT = 32 * 2**20  # bytes of one compressed chunk, unpacked
 MAX_FACTOR = 128
+MAX_STILL_STEPS = 10_000  # from one of two images to the other
+MAX_GIF_RATE = 50  # browsers show a shorter frame for a tenth of a second
 MAX_RATE = 1000  # Matroska counts in milliseconds
 
 
@@ -38,3 +41,13 @@ def frame_rate(name: str, value: Fraction | float | str) -> Fraction:
     rate = positive_fraction(name, value)
     ntsc = Fraction(6000 * round(rate * Fraction(1001, 6000)), 1001)
     return ntsc if ntsc and abs(ntsc - rate) < Fraction(1, 200) else rate
+
+
+def seconds(name: str, value: Fraction | float | str) -> Fraction:
+    """Read 90, 1.5, "1:30" or "0:01:30.5"."""
+    if not isinstance(value, str):
+        return positive_fraction(name, value) if value else Fraction(0)
+    if not re.fullmatch(r"([0-9]{1,9}:){0,2}([0-9]{1,9}\.?[0-9]{0,20}|\.[0-9]{1,20})", value.strip()):
+        raise InputError(f"{name} must be in seconds, or a time such as 1:30 or 0:01:30.5, not {value!r}")
+    parts = reversed(value.split(":"))
+    return sum((Fraction(part) * 60**place for place, part in enumerate(parts)), Fraction(0))

@@ -40,7 +40,18 @@ def flat(values, layout="yuv420p", width=64, height=48):
 
 
 def make_video(
-    path, frames, *, rate=FILM, times=None, codec="libx264", options=None, muxer=None, rotation=0, extras=(), **settings
+    path,
+    frames,
+    *,
+    rate=FILM,
+    times=None,
+    codec="libx264",
+    options=None,
+    muxer=None,
+    rotation=0,
+    extras=(),
+    first=0,
+    **settings,
 ):
     """`settings` go to the encoder. Each of `extras` adds something to the container and returns its packets."""
     frames = [av.VideoFrame.from_ndarray(f, "rgb24") if isinstance(f, np.ndarray) else f for f in frames]
@@ -56,13 +67,23 @@ def make_video(
         tracks = [extra(container) for extra in extras]
         packets = []
         for index, frame in enumerate(frames):
-            frame.pts, frame.time_base = times[index] if times else index, clock
+            frame.pts, frame.time_base = times[index] if times else first + index, clock
             packets += stream.encode(frame)
         packets += stream.encode(None)
         container.start_encoding()
         packets += [packet for track in tracks for packet in track]
         container.mux(sorted(packets, key=lambda packet: (packet.dts or 0) * packet.time_base))
     return path
+
+
+def remux(source, target, change):
+    with av.open(str(source)) as old, av.open(str(target), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for index, packet in enumerate(packet for packet in old.demux(video=0) if packet.size):
+            packet = change(index, packet)
+            packet.stream = stream
+            new.mux(packet)
+    return target
 
 
 def sound(codec="aac", seconds=1, beep=0.5, start=0, language="eng", rate=48000, layout="mono"):

@@ -54,13 +54,22 @@ def read_image(source: ImageSource, name: str | None = None, sufficient_side: in
             return Image.fromarray(_deep_rgb(image, np.uint8))
         if sufficient_side:
             image.draft(None, (sufficient_side, sufficient_side))
-        return _rgb(image)
+        return as_rgb(image)
 
 
 def read_pixels(source: ImageSource, name: str | None = None) -> NDArray:
     """The same image shaped (height, width, 3): uint16 if it has more than 8 bits, and else uint8."""
     with opened_image(source, name) as image:
-        return _deep_rgb(image, np.uint16) if is_deep(image) else np.array(_rgb(image))
+        return _deep_rgb(image, np.uint16) if is_deep(image) else np.array(as_rgb(image))
+
+
+def is_animated(path: str | PathLike[str], formats: tuple[str, ...] = ("GIF", "WEBP", "PNG")) -> bool:
+    """False too for a file that cannot be read as an image."""
+    if not Path(path).is_file():  # looking into a pipe would use up its start
+        return False
+    with suppress(UnreadableImage), opened_image(path) as image:
+        return image.format in formats and getattr(image, "is_animated", False)
+    return False
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -100,7 +109,8 @@ def _deep_rgb(image: Image.Image, dtype: type[np.unsignedinteger]) -> NDArray:
     return pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels
 
 
-def _rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Upright and on white. `image` itself may be turned."""
     samples.load_upright(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from ...errors import InputError
@@ -22,24 +22,26 @@ class Slot:
 
 
 def read_choice(factor: Number | None, fps: Number | None, slow: Number | None) -> tuple[str, Number, Fraction]:
-    """The name of the one that is given, its value and its number. Refuses what is wrong whatever the source."""
+    """The name, value and number of the one that sets the rate. Refuses what is wrong whatever the source."""
     choices = {"factor": factor, "fps": fps, "slow": slow}
     given = {name: value for name, value in choices.items() if value is not None} or {"factor": 2}
-    if len(given) > 1:
-        raise InputError(f"give one of factor, fps and slow, not {' and '.join(given)}")
-    [(name, value)] = given.items()
-    if name == "fps":
-        number = frame_rate(name, value)
-        _check_rate(name, value, number)
-    else:
-        number = positive_fraction(name, value)
-        _check_factor(name, value, number)
-    return name, value, number
+    if "factor" in given and len(given) > 1:
+        raise InputError(f"give factor alone, or fps, slow or both, not {' and '.join(given)}")
+    numbers = {}
+    for name, value in given.items():
+        if name == "fps":
+            numbers[name] = frame_rate(name, value)
+            _check_rate(name, value, numbers[name])
+        else:
+            numbers[name] = positive_fraction(name, value)
+            _check_factor(name, value, numbers[name])
+    name = next(iter(given))
+    return name, given[name], numbers[name]
 
 
-def _check_factor(name: str, value: Number, factor: Fraction) -> None:
-    if factor > MAX_FACTOR:
-        raise InputError(f"{name}={value} makes more than {MAX_FACTOR} frames for each source frame, the limit")
+def _check_factor(name: str, value: Number, factor: Fraction, most: int = MAX_FACTOR) -> None:
+    if factor > most:
+        raise InputError(f"{name}={value} makes more than {most} frames for each source frame, the limit")
     if factor < 1 and name != "fps":
         raise InputError(f"{name} must be at least 1, not {value}")
 
@@ -50,16 +52,27 @@ def _check_rate(name: str, value: Number, rate: Fraction) -> None:
 
 
 class Retiming:
-    """Takes one of `factor`, `fps` and `slow`; with none, it doubles the rate."""
+    """Takes `factor`, or `fps`, `slow` or both; with none, it doubles the rate.
+
+    Unless `bounded`, frames that come after the end of `source` get their slots too.
+    """
 
     def __init__(
-        self, source: Timing, *, factor: Number | None = None, fps: Number | None = None, slow: Number | None = None
+        self,
+        source: Timing,
+        *,
+        factor: Number | None = None,
+        fps: Number | None = None,
+        slow: Number | None = None,
+        bounded: bool = False,
+        most_factor: int = MAX_FACTOR,
     ) -> None:
         name, value, number = read_choice(factor, fps, slow)
-        self.source = source
-        self.factor = number / source.rate if name == "fps" else number
-        self.stretch = number if name == "slow" else Fraction(1)
-        _check_factor(name, value, self.factor)
+        self.source, self._bounded = source, bounded
+        self.stretch = Fraction(1) if slow is None else positive_fraction("slow", slow)
+        self.factor = number * self.stretch / source.rate if name == "fps" else number
+        asked = f"{value} with slow={slow}" if name == "fps" and slow is not None else value
+        _check_factor(name, asked, self.factor, most_factor)
         rate = source.rate * self.factor / self.stretch
         _check_rate(name, value, rate)
         # An even source stays even where frames are lost. In an uneven one, each interval is divided.
@@ -70,12 +83,24 @@ class Retiming:
             tick, frames = source.tick * self.stretch / self.factor.numerator, math.ceil(source.frames * self.factor)
         self.output = Timing(rate, tick, source.start, self.shown_at(source.end), frames)
 
+    def at_rate(self, fps: Number) -> "Retiming":
+        """The same span and speed, at a lower rate."""
+        most = math.ceil(self.factor)
+        return Retiming(self.source, fps=fps, slow=self.stretch, bounded=self._bounded, most_factor=most)
+
     def shown_at(self, time: Fraction) -> Fraction:
         """The output's time for a moment of the source."""
         return self.source.start + (time - self.source.start) * self.stretch
 
     def slots(self, index: int, time: Fraction, duration: Fraction) -> Iterator[Slot]:
         """The output frames that fall while source frame `index` is shown."""
+        for slot in self._slots(index, time, duration):
+            if not self._bounded:
+                yield slot
+            elif (left := self.output.end - slot.time) > 0:
+                yield slot if self._even else replace(slot, duration=min(slot.duration, left))
+
+    def _slots(self, index: int, time: Fraction, duration: Fraction) -> Iterator[Slot]:
         start = self.source.start
         # The first frame also stands in for any before it that could not be decoded.
         if self._even:

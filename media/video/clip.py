@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
 if TYPE_CHECKING:  # refusals should not wait for PyTorch
     from torch import Tensor
 
@@ -65,3 +68,10 @@ def orientation(display_matrix: tuple[int, ...] | None) -> tuple[bool, list[int]
     transposed = abs(b) > abs(a)
     down, right = (b, c) if transposed else (d, a)
     return transposed, [axis for axis, sign in ((-2, down), (-1, right)) if sign < 0]
+
+
+def upright(packed: NDArray, display_matrix: tuple[int, ...] | None) -> NDArray:
+    """RGB shaped (height, width, 3), turned as a player would turn it."""
+    transposed, flips = orientation(display_matrix)
+    planar = packed.transpose(2, 1, 0) if transposed else packed.transpose(2, 0, 1)
+    return np.flip(planar, tuple(flips)).transpose(1, 2, 0)

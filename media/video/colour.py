@@ -97,9 +97,13 @@ def _levels(colour: Colour) -> tuple[int, int, int, int]:
     return 16 * unit, 219 * unit, 128 * unit, 224 * unit
 
 
+def matrix_of(colour: Colour, width: int, height: int) -> int:
+    """Players take untagged video for BT.709 from HD on."""
+    return colour.matrix if colour.matrix in _LUMA else BT709 if width >= 1280 or height > 576 else BT601
+
+
 def _rgb_to_yuv(colour: Colour, width: int, height: int) -> NDArray[np.float64]:
-    # Players take untagged video for BT.709 from HD on.
-    red, blue = _LUMA.get(colour.matrix, _LUMA[BT709 if width >= 1280 or height > 576 else BT601])
+    red, blue = _LUMA[matrix_of(colour, width, height)]
     luma = np.array([red, 1 - red - blue, blue])
     axes = np.eye(3)
     return np.array([luma, (axes[2] - luma) / (2 - 2 * blue), (axes[0] - luma) / (2 - 2 * red)])

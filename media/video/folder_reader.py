@@ -52,9 +52,10 @@ class FolderReader:
         for frame in self.stored():
             yield Frame(planes_to_rgb(frame.planes), frame.time, frame.duration)
 
-    def stored(self) -> Generator[StoredFrame, None, None]:
-        """The same frames, not converted to floating point."""
-        for index, file in enumerate(self.files):
+    def stored(self, start: Fraction | None = None) -> Generator[StoredFrame, None, None]:
+        """The same frames from the one shown at `start`, not converted to floating point."""
+        first = int((start or 0) * self.timing.rate)
+        for index, file in enumerate(self.files[first:], first):
             planes = read_still(file)
             if planes.size != (self.picture.width, self.picture.height):
                 raise InputError(f"{file} decodes to {planes.size[0]}x{planes.size[1]}, unlike the other frames")

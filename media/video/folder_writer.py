@@ -4,12 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..files.publishing import published_folder
 from ..image.stills import write_still
-from .clip import Colour, Picture, Timing, orientation
+from .clip import Colour, Picture, Timing, upright
 from .planes import StoredFrame
 
 
@@ -33,11 +30,6 @@ class FolderWriter:
         self.frames += 1
         file = self._partial / f"{self.frames:0{self._digits}}.png"
         try:
-            write_still(file, file.suffix, self._upright(frame.planes.arrays[0]), self._profile)
+            write_still(file, file.suffix, upright(frame.planes.arrays[0], self._matrix), self._profile)
         except OSError as error:
             raise OSError(f"cannot write {self.path / file.name}: {error.strerror or error}") from error
-
-    def _upright(self, packed: NDArray) -> NDArray:
-        transposed, flips = orientation(self._matrix)
-        planar = packed.transpose(2, 1, 0) if transposed else packed.transpose(2, 0, 1)
-        return np.flip(planar, tuple(flips)).transpose(1, 2, 0)

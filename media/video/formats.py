@@ -59,9 +59,10 @@ CODECS = {
 }
 
 
-def choose_container(path: Path) -> Container:
+def choose_container(path: Path, also: tuple[str, ...] = ()) -> Container:
+    """`also` holds the suffixes that the caller writes in another way, for the error."""
     if path.suffix.lower() not in CONTAINERS:
-        raise InputError(f"the output {path} must end in one of {', '.join(CONTAINERS)}")
+        raise InputError(f"the output {path} must end in one of {', '.join([*CONTAINERS, *also])}")
     return CONTAINERS[path.suffix.lower()]
 
 

@@ -1,63 +1,64 @@
 """Reads any frames of a video by number, decoding only from the keyframe before them."""
 
-from array import array
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from itertools import chain
 from os import PathLike
 from pathlib import Path
 
 import av
 import numpy as np
 import torch
-from av.container import InputContainer
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...errors import InputError
 from ..files.listing import VIDEO_SUFFIXES
 from ..limits import check_size
+from ..notices import logger
 from .clip import orientation
 from .colour import to_rgb
+from .frame_index import ContentIndex, MisleadingStamps, Numbered, StampIndex
+from .opening import main_video, open_input
 from .planes import display_matrix
-from .probe import main_video, open_input, probe
+from .probe import read_packets
 
 __all__ = ["VIDEO_SUFFIXES", "SeekingReader"]
 
 
 class SeekingReader:
-    """Frames are numbered in the order shown, and come upright as uint8 RGB shaped (3, height, width).
+    """Frames are numbered as decoding the whole file gives them, and come upright as uint8 RGB (3, height, width).
 
     No file stays open between calls, so threads and forked loader workers can share a reader.
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
-        timing = probe(self.path)
-        stamps, keys = array("q"), array("q")
         with open_input(self.path) as container:
-            stream = main_video(container, self.path)
-            check_size(self.path, stream.codec_context.width, stream.codec_context.height)
-            reorders = stream.codec_context.has_b_frames
-            tick = float(stream.time_base or 0)
-            for packet in container.demux(stream):
-                if packet.size and packet.pts is not None and not packet.is_discard:
-                    if packet.is_keyframe and stamps:
-                        keys.append(packet.pts)
-                    stamps.append(packet.pts)
-        self._stamps = np.unique(stamps)
-        seekable = len(self._stamps) == timing.frames and bool((np.diff(keys) > 0).all())
-        # Some files stamp their frames in decoding order. Those are counted from each keyframe instead.
-        self._counted = not seekable or (reorders and np.array_equal(stamps, self._stamps))
-        self.keyframes = np.union1d([0], np.searchsorted(self._stamps, keys if seekable else []))
-        self.times = self._stamps * tick if seekable else np.arange(timing.frames) / float(timing.rate)
-
-        with closing(self._decode(0)) as decoded:
-            _, first = next(decoded, (0, None))
+            decoder = main_video(container, self.path).codec_context
+            check_size(self.path, decoder.width, decoder.height)
+            may_be_fields = decoder.name == "h264"
+        self._packets = read_packets(self.path)
+        self._index: StampIndex | ContentIndex
+        first = None
+        if self._packets.trusted:
+            self._index = StampIndex(self.path, self._packets)
+            first = self._first_frame()
+        if first is None or (may_be_fields and first.interlaced_frame):  # then a packet can be half a frame
+            self._index = ContentIndex(self.path, self._packets)
+            first = self._first_frame()
         if first is None:
             raise InputError(f"{self.path} holds no frames that can be decoded")
+        for notice in self._packets.notices(self.path):
+            _notify_once(notice)
+        self.times = self._index.times
         self._stored_size = first.width, first.height
         self._transposed, self._flips = orientation(display_matrix(first))
         self.width, self.height = self._stored_size[::-1] if self._transposed else self._stored_size
+
+    @property
+    def keyframes(self) -> NDArray[np.int64]:
+        return self._index.keyframes
 
     def __len__(self) -> int:
         return len(self.times)
@@ -70,7 +71,7 @@ class SeekingReader:
 
     def frames(self, indices: Iterable[int]) -> Generator[Tensor | None, None, None]:
         """Yield the frames of rising `indices`, and None for one that damage has lost."""
-        decoded: Generator[tuple[int, av.VideoFrame], None, None] | None = None
+        decoded: Numbered | None = None
         position, frame = -1, None
         try:
             for index in indices:
@@ -101,53 +102,34 @@ class SeekingReader:
                     shown = frame
                 if position >= index:
                     break
+        if shown is None and not keyframe:
+            raise InputError(f"{self.path} has changed since it was first read")
         return self._nearest(keyframe - 1) if shown is None else self._convert(shown)
 
-    def _decode(self, keyframe: int) -> Generator[tuple[int, av.VideoFrame], None, None]:
-        """Yield numbered frames from a keyframe to the end."""
-        position = keyframe - 1
-        with closing(self._packets(keyframe)) as packets:
-            for frame in chain.from_iterable(map(_decode_packet, packets)):
-                ranked = position + 1 if frame.pts is None else int(np.searchsorted(self._stamps, frame.pts))
-                if keyframe and ranked < keyframe:  # an open GOP begins with frames that need the previous GOP
-                    continue
-                if self._counted and (ranked == 0 or ranked != self._keyframe_before(ranked)):
-                    ranked = position + 1
-                if position < ranked < len(self):
-                    position = ranked
-                    yield position, frame
-
-    def _packets(self, keyframe: int) -> Generator[av.Packet, None, None]:
-        # Some containers seek past the target. Then an earlier keyframe is tried, and last the start of the file.
-        for mark in (keyframe, self._keyframe_before(max(keyframe - 1, 0)), 0):
-            with open_input(self.path) as container:
-                stream = main_video(container, self.path)
-                stream.codec_context.thread_count = 1  # callers work in parallel themselves
-                packets = self._packets_from(container, stream, mark, keyframe)
-                if packets is not None:
-                    yield from packets
-                    return
-        raise InputError(f"{self.path} has changed since it was first read")
-
-    def _packets_from(
-        self, container: InputContainer, stream: av.VideoStream, mark: int, keyframe: int
-    ) -> Iterator[av.Packet] | None:
-        if keyframe:
-            # Decode the first packet: FFmpeg reads x264's version from it, which changes how 4:4:4 is decoded.
-            _decode_packet(next(container.demux(stream)))
-            stream.codec_context.flush_buffers()
-        if mark:
+    def _first_frame(self) -> av.VideoFrame | None:
+        with closing(self._index.decode(0)) as frames:
             try:
-                container.seek(int(self._stamps[mark]), stream=stream)
-            except av.FFmpegError:
+                return next(frames, (0, None))[1]
+            except MisleadingStamps:
                 return None
-        packets = container.demux(stream)
-        if not keyframe:
-            return packets
-        for packet in packets:
-            if packet.is_keyframe and packet.pts is not None and packet.pts >= self._stamps[keyframe]:
-                return chain([packet], packets) if packet.pts == self._stamps[keyframe] else None
-        return None
+
+    def _decode(self, keyframe: int) -> Numbered:
+        """Yield numbered frames to the end, from this keyframe or an earlier one."""
+        index, given = self._index, keyframe - 1
+        try:
+            with closing(index.decode(keyframe)) as frames:
+                for position, frame in frames:
+                    given = max(given, position)
+                    yield position, frame
+        except MisleadingStamps:
+            assert isinstance(index, StampIndex)
+            by_content = ContentIndex(self.path, self._packets)
+            if len(by_content.times) == len(self):
+                self._index = by_content
+            else:  # frames are lost, and the others keep the numbers that callers already hold
+                index.tolerates_gaps = True
+            with closing(self._index.decode(self._keyframe_before(given + 1))) as frames:
+                yield from (each for each in frames if each[0] > given)
 
     def _convert(self, frame: av.VideoFrame) -> Tensor:
         if (frame.width, frame.height) != self._stored_size:
@@ -158,10 +140,7 @@ class SeekingReader:
         return (pixels.flip(self._flips) if self._flips else pixels).contiguous()
 
 
-def _decode_packet(packet: av.Packet) -> list[av.VideoFrame]:
-    try:
-        return [frame for frame in packet.decode() if isinstance(frame, av.VideoFrame)]
-    except av.FFmpegError as error:
-        if isinstance(error, MemoryError):
-            raise
-        return []
+@functools.lru_cache(maxsize=4096)
+def _notify_once(message: str) -> None:
+    """Training opens a video anew for each of its clips."""
+    logger.warning(message)

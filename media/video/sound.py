@@ -1,5 +1,6 @@
-"""Converts a sound track that the output's container cannot hold."""
+"""Converts a sound track that the output's container cannot hold, or that is to be slowed."""
 
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -8,10 +9,15 @@ import av
 
 
 class SoundConverter:
-    """Encodes decoded frames to `target`. Their channels and rate may change midway, as in broadcasts."""
+    """Encodes decoded frames to `target`. Their channels and rate may change midway, as in broadcasts.
 
-    def __init__(self, target: av.AudioStream, start: Fraction) -> None:
+    With a `stretch`, their times have it already, and their samples get it here.
+    """
+
+    def __init__(self, target: av.AudioStream, start: Fraction, stretch: Fraction = Fraction(1)) -> None:
         self._target, self._end = target, start
+        self._stretch = stretch
+        self._stretcher = None if stretch == 1 else _Stretcher(target.codec_context, stretch)
         self._setup: tuple[str, str, int] | None = None
         self._resampler: av.AudioResampler | None = None
 
@@ -19,8 +25,8 @@ class SoundConverter:
         """`unit` is that of the frame's `pts`."""
         # The last frame of WMA has no time, and the encoder would put it back at the start.
         time = self._end if frame.pts is None else frame.pts * unit
-        self._end = time + Fraction(frame.samples, frame.sample_rate)
-        frame.pts, frame.time_base = round(time * frame.sample_rate), Fraction(1, frame.sample_rate)
+        self._end = time + Fraction(frame.samples, frame.sample_rate) * self._stretch
+        frame.pts, frame.time_base = round(time / self._stretch * frame.sample_rate), Fraction(1, frame.sample_rate)
         setup = frame.format.name, frame.layout.name, frame.sample_rate
         if setup != self._setup:
             yield from self._resample(None)
@@ -30,9 +36,46 @@ class SoundConverter:
 
     def finish(self) -> Iterator[av.Packet]:
         yield from self._resample(None)
+        for frame in self._stretcher.stretched(None) if self._stretcher else ():
+            yield from self._target.encode(frame)
         yield from self._target.encode(None)
 
     def _resample(self, frame: av.AudioFrame | None) -> Iterator[av.Packet]:
         for resampled in self._resampler.resample(frame) if self._resampler else ():
             if resampled is not None:  # with nothing to convert, PyAV hands back the None
-                yield from self._target.encode(resampled)
+                for part in self._stretcher.stretched(resampled) if self._stretcher else [resampled]:
+                    yield from self._target.encode(part)
+
+
+class _Stretcher:
+    """Slows sound that has the encoder's format, and keeps its pitch."""
+
+    def __init__(self, encoder: Any, stretch: Fraction) -> None:
+        self._stretch, self._rate = stretch, encoder.rate
+        self._next: int | None = None  # the time of the next sample out, in samples
+        graph = self._graph = av.filter.Graph()
+        form = {"format": encoder.format.name, "layout": encoder.layout.name}
+        stages = max(1, math.ceil(math.log2(stretch)))  # each can at most halve the tempo
+        graph.link_nodes(
+            graph.add_abuffer(sample_rate=self._rate, time_base=Fraction(1, self._rate), **form),
+            graph.add("aresample", "async=1"),  # fills gaps with silence, since the next filter only counts samples
+            *(graph.add("atempo", str(max(0.5, float(stretch) ** (-1 / stages)))) for _ in range(stages)),
+            graph.add("aformat", sample_fmts=form["format"], channel_layouts=form["layout"]),
+            graph.add("abuffersink"),
+        ).configure()
+
+    def stretched(self, frame: av.AudioFrame | None) -> Iterator[av.AudioFrame]:
+        """None gives what is left."""
+        if self._next is None:
+            if frame is None:
+                return
+            self._next = round((frame.pts or 0) * (frame.time_base or 0) * self._stretch * self._rate)
+        self._graph.push(frame)
+        while True:
+            try:
+                slow: Any = self._graph.pull()
+            except (av.BlockingIOError, av.EOFError):
+                return
+            slow.pts, slow.time_base = self._next, Fraction(1, self._rate)
+            self._next += slow.samples
+            yield slow

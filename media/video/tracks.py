@@ -1,10 +1,11 @@
 """Carries a source's sound, subtitles, chapters and tags into an output."""
 
+import math
 import re
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 from av.container import InputContainer, OutputContainer
@@ -12,12 +13,15 @@ from av.stream import Stream
 
 from ...errors import InputError
 from ..notices import Notices
+from . import clock
 from .formats import Container
-from .probe import main_video
+from .opening import main_video
 from .sound import SoundConverter
 
 # Tags that describe the old encoding and would be wrong for the new one.
-_STALE = re.compile(r"(encoder|duration|bps|number_of_|_statistics_|m\w+or_(brand|version)|compatible_brands)", re.I)
+_STALE = re.compile(
+    r"(encoder|duration|bps|number_of_|_statistics_|alpha_mode|m\w+or_(brand|version)|compatible_brands)", re.I
+)
 _LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 # FFmpeg drops a language that is not spelt as in its table of QuickTime's.
 _QUICKTIME_LANGUAGES = {"deu": "ger", "ell": "gre", "fre": "fra", "nld": "dut", "swe": "sve", "zho": "chi"}
@@ -25,24 +29,41 @@ _MILLISECOND = Fraction(1, 1000)
 _LEAD_IN = Fraction(1, 10)  # seconds of hidden sound that a decoder may need
 
 
-class Tracks:
-    """Adds the tracks to `output`, and muxes them in step with the video.
+class Placement(NamedTuple):
+    """Times grow by `stretch` from `start` on, and are then put off by `delay`."""
 
-    Times grow by `stretch` from `start` on, and are then put off by `delay`.
-    """
+    start: Fraction
+    end: Fraction | None  # with one, only what lies from `start` to it is kept
+    delay: Fraction
+    stretch: Fraction
+    stretch_sound: bool
+
+    def shown_at(self, time: Fraction) -> Fraction:
+        return self.delay + self.start + (time - self.start) * self.stretch
+
+    def kept(self, start: Fraction, end: Fraction) -> tuple[Fraction, Fraction] | None:
+        """What remains of this span of the source."""
+        if self.end is None:
+            return start, end
+        if start >= self.end or (start < self.start and end <= self.start):
+            return None
+        return max(start, self.start), min(end, self.end)
+
+
+class Tracks:
+    """Adds the tracks to `output`, and muxes them in step with the video."""
 
     def __init__(
         self,
         source: InputContainer,
         output: OutputContainer,
         container: Container,
-        start: Fraction,
-        delay: Fraction,
-        stretch: Fraction,
+        placement: Placement,
         notices: Notices,
     ) -> None:
         self._source, self._output, self._container, self._notices = source, output, container, notices
-        self._start, self._delay, self._stretch = start, delay, stretch
+        self._placement, self._start, self._stretch = placement, placement.start, placement.stretch
+        self._shown_at = placement.shown_at
         self._targets: dict[int, Any] = {}
         self._converted: set[int] = set()
         self._sounds: dict[int, SoundConverter] = {}
@@ -52,12 +73,15 @@ class Tracks:
         output.metadata.update(_tags(source.metadata))
         output.streams.video[0].metadata.update(_tags(video.metadata))
         chapters = source.chapters()
-        for number, chapter in enumerate(chapters, 1):
+        kept: list[Any] = []
+        for chapter in chapters:
             unit = chapter["time_base"] or _MILLISECOND
-            chapter["id"], chapter["metadata"] = number, _tags(chapter["metadata"])
-            chapter["start"] = max(0, round(self._shown_at(chapter["start"] * unit) / unit))
-            chapter["end"] = max(0, round(self._shown_at(chapter["end"] * unit) / unit))
-        output.set_chapters(chapters)
+            if span := placement.kept(chapter["start"] * unit, chapter["end"] * unit):
+                start, end = (max(0, round(self._shown_at(time) / unit)) for time in span)
+                kept.append(
+                    {**chapter, "id": len(kept) + 1, "metadata": _tags(chapter["metadata"]), "start": start, "end": end}
+                )
+        output.set_chapters(kept)
         for stream in source.streams:
             holds_chapters = chapters and stream.type == "data" and stream.name == "bin_data"
             if stream.index != video.index and not holds_chapters:
@@ -74,18 +98,17 @@ class Tracks:
             self._next = None
             self._output.mux(packet)
 
-    def _shown_at(self, time: Fraction) -> Fraction:
-        return self._delay + self._start + (time - self._start) * self._stretch
-
     def _add(self, stream: Any) -> None:
         container, decoder = self._container, stream.codec_context
         codec = decoder.codec.canonical_name if decoder else "unknown"
         label = f"{stream.type} track {stream.index}" + (f" ({codec})" if decoder else "")
-        if stream.type == "audio" and self._stretch != 1:
-            self._notices.add(f"{label} is left out: slow motion has no sound")
+        slowed = stream.type == "audio" and self._stretch != 1
+        if slowed and not self._placement.stretch_sound:
+            self._notices.add(f"{label} is left out: slow motion has no sound, unless with --stretch-sound")
             return
         held = {"audio": container.audio, "subtitle": container.subtitles}.get(stream.type, ())
-        if codec == "mp3" and container.muxer == "mp4" and decoder.sample_rate < 16_000:  # outside its standard
+        # MP3 at such a rate is outside MP4's standard.
+        if slowed or (codec == "mp3" and container.muxer == "mp4" and decoder.sample_rate < 16_000):
             held = ()
         target: Any
         if codec in held or (stream.type == "attachment" and container.muxer == "matroska"):
@@ -95,7 +118,7 @@ class Tracks:
                 target.codec_context.initial_padding = 0
         elif stream.type == "audio" and decoder:
             target = self._add_audio_encoder(decoder)
-            self._sounds[stream.index] = SoundConverter(target, self._shown_at(self._start))
+            self._sounds[stream.index] = SoundConverter(target, self._shown_at(self._start), self._stretch)
             self._converted.add(stream.index)
         elif stream.type == "subtitle" and decoder and decoder.codec.text_sub:
             decoder.open(strict=False)
@@ -107,7 +130,7 @@ class Tracks:
             return
         if stream.index in self._converted:
             new = target.codec_context.codec.canonical_name
-            self._notices.add(f"{label} is converted to {new} for {container.muxer}")
+            self._notices.add(f"{label} is {'stretched and ' * slowed}converted to {new} for {container.muxer}")
         target.metadata.update(_tags(stream.metadata))
         if container.muxer == "mov" and stream.language in _QUICKTIME_LANGUAGES:
             target.metadata["language"] = _QUICKTIME_LANGUAGES[stream.language]
@@ -131,13 +154,15 @@ class Tracks:
     def _read(self) -> Iterator[av.Packet]:
         if not self._targets:
             return
-        for packet in self._source.demux([self._source.streams[index] for index in self._targets]):
+        for packet in clock.demux(self._source, [self._source.streams[index] for index in self._targets]):
             assert packet.stream is not None
             index = packet.stream.index
             target = self._targets[index]
             if packet.is_discard and (packet.pts or 0) * packet.time_base < -_LEAD_IN:
                 continue  # trimmed from an MP4 by its edit list, and Matroska would play it
             if packet.size:
+                if not self._trim(packet):
+                    continue
                 self._retime(packet)
             if index not in self._converted:
                 if packet.size:
@@ -147,6 +172,20 @@ class Tracks:
                 yield from self._convert_audio(packet, self._sounds[index])
             elif packet.size:
                 yield from self._convert_subtitle(packet, target)
+
+    def _trim(self, packet: Any) -> bool:
+        """Cuts a cue to the excerpt, and says whether the packet is kept. Sound cannot be cut inside a packet."""
+        if self._placement.end is None:
+            return True
+        if packet.pts is None:
+            before = self._clocks.get(packet.stream.index)  # it follows on from that packet
+            return before is not None and before[2] < self._shown_at(self._placement.end)
+        start, unit = packet.pts * packet.time_base, packet.time_base
+        if packet.stream.type == "audio":
+            return self._start <= start < self._placement.end
+        if span := self._placement.kept(start, start + (packet.duration or 0) * unit):
+            packet.pts, packet.duration = math.ceil(span[0] / unit), round((span[1] - span[0]) / unit)
+        return span is not None
 
     def _retime(self, packet: Any) -> None:
         """Stretch a packet's times, and keep them rising as muxers demand."""

@@ -8,19 +8,23 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from fractions import Fraction
-from itertools import filterfalse, islice
+from itertools import dropwhile, filterfalse, islice
 from os import PathLike
 from pathlib import Path
 
 import av
+from av.container import InputContainer
 
 from ...errors import InputError
 from ..limits import check_size
 from ..notices import Notices
+from . import clock
 from .clip import Frame, Picture
 from .colour import planes_to_rgb
+from .frame_index import decode_packet, is_entry_point
+from .opening import main_video, open_input
 from .planes import Planes, StoredFrame, colour_of, display_matrix, mastering_display
-from .probe import ends_inside_a_packet, exact, is_repeat, main_video, open_input, probe
+from .probe import ends_inside_a_packet, exact, is_repeat, read_packets
 
 _REORDER_WINDOW = 8  # frames
 
@@ -37,7 +41,14 @@ class VideoReader:
             aspect = exact(stream.sample_aspect_ratio) or Fraction(1)
             if ends_inside_a_packet(container):
                 self.notices.add(f"{self.path} ends inside a packet, so it may be truncated")
-        self.timing = probe(self.path)
+            if any(key.lower() == "alpha_mode" and value != "0" for key, value in stream.metadata.items()):
+                self.notices.add(f"{self.path}: transparency is left out")  # WebM keeps it beside the frames
+        self._packets = read_packets(self.path)
+        self.timing = self._packets.timing
+        for notice in self._packets.notices(self.path):
+            self.notices.add(notice)
+        if self._packets.evened is not None:
+            self.notices.add(f"{self.path} is film with 3:2 pulldown; its frames are spaced evenly again")
         with closing(self._decode()) as frames:
             first = next(frames, None)
         if first is None:
@@ -49,9 +60,9 @@ class VideoReader:
             for frame in frames:
                 yield Frame(planes_to_rgb(frame.planes).clamp_(0, 1), frame.time, frame.duration)
 
-    def stored(self) -> Generator[StoredFrame, None, None]:
-        """The same frames, not converted to RGB."""
-        with closing(self._decode_on_threads()) as decoded:
+    def stored(self, start: Fraction | None = None) -> Generator[StoredFrame, None, None]:
+        """The same frames, not converted to RGB. Some or all of those before the time `start` may be left out."""
+        with closing(self._decode_on_threads(self._keyframe_before(start))) as decoded:
             timed = self._in_order(decoded)
             frame, time = next(timed)
             for following, next_time in timed:
@@ -81,34 +92,52 @@ class VideoReader:
             self.notices.add(f"{self.path} is interlaced and is read as whole frames; deinterlace it first")
         return Picture(frame.width, frame.height, colour, aspect, display_matrix(frame))
 
-    def _decode_on_threads(self) -> Generator[av.VideoFrame, None, None]:
+    def _keyframe_before(self, time: Fraction | None) -> int | None:
+        """Its stamp, if decoding can begin there."""
+        if time is None or not self._packets.trusted:
+            return None
+        keys = self._packets.keys[1:]
+        if not len(keys := keys[keys <= float((time - self._period) / self._packets.unit)]):
+            return None
+        with closing(self._decode(int(keys[-1]))) as frames:
+            first = next(frames, None)
+        return first.pts if first is not None and first.pts == keys[-1] and is_entry_point(first) else None
+
+    def _packets_from(self, container: InputContainer, keyframe: int | None) -> Iterator[av.Packet]:
+        stream = main_video(container, self.path)
+        packets = filterfalse(is_repeat, clock.demux(container, [stream]))
+        if keyframe is None:
+            return packets
+        decode_packet(next(packets))  # it names the encoder, whose quirks FFmpeg follows
+        stream.codec_context.flush_buffers()
+        return dropwhile(lambda packet: packet.pts != keyframe, packets)
+
+    def _decode_on_threads(self, keyframe: int | None) -> Generator[av.VideoFrame, None, None]:
         """Frame threads can lose the good frames behind a damaged one, so at the first damage `_decode` takes over."""
         given = 0
         last_packet = last_frame = -math.inf
         with open_input(self.path) as container, suppress(av.FFmpegError):
-            stream = main_video(container, self.path)
-            stream.codec_context.thread_type = "AUTO"
-            for packet in filterfalse(is_repeat, container.demux(stream)):
+            main_video(container, self.path).codec_context.thread_type = "AUTO"
+            for packet in self._packets_from(container, keyframe):
                 frames = packet.decode()
                 if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
                     break
                 if packet.size and not packet.is_discard:
                     last_packet = max(last_packet, math.inf if packet.pts is None else packet.pts)
                 for frame in frames:
-                    frame.time_base = packet.time_base or frame.time_base
                     last_frame = last_frame if frame.pts is None else max(last_frame, frame.pts)
                     given += 1
                     yield frame
             else:
                 if given >= self.timing.frames or last_frame >= last_packet:  # PyAV hides errors while draining
                     return
-        with closing(self._decode()) as again:
+        with closing(self._decode(keyframe)) as again:
             yield from islice(again, given, None)
 
-    def _decode(self) -> Generator[av.VideoFrame, None, None]:
+    def _decode(self, keyframe: int | None = None) -> Generator[av.VideoFrame, None, None]:
         with open_input(self.path) as container:
             damaged = 0
-            for packet in filterfalse(is_repeat, container.demux(main_video(container, self.path))):
+            for packet in self._packets_from(container, keyframe):
                 try:
                     frames = packet.decode()
                 except av.FFmpegError as error:
@@ -117,9 +146,7 @@ class VideoReader:
                     damaged += 1
                     continue
                 damaged += packet.is_corrupt or any(frame.is_corrupt for frame in frames)
-                for frame in frames:
-                    frame.time_base = packet.time_base or frame.time_base
-                    yield frame
+                yield from frames
             if damaged:
                 self.notices.add(f"{self.path}: {damaged} damaged packet(s); the other frames keep their times")
 
@@ -133,8 +160,8 @@ class VideoReader:
         given: Fraction | None = None
         for frame in frames:
             time = latest + self._period
-            if frame.pts is not None and frame.time_base:
-                stamped = start + round((frame.pts * frame.time_base - start) / tick) * tick + shift
+            if (stamp := self._packets.stamp_of(frame)) is not None:
+                stamped = start + round((stamp * self._packets.unit - start) / tick) * tick + shift
                 if given is not None and stamped <= given:  # the clock restarts where streams were joined
                     self.notices.add(f"{self.path}: its timestamps jump back; the frames are played in order")
                     shift += time - stamped

@@ -19,9 +19,9 @@ from ..notices import Notices
 from .clip import Frame, Picture, Timing
 from .colour import rgb_to_planes
 from .formats import CODECS, choose_codec, choose_colour, choose_container, encoder_options
+from .opening import open_input
 from .planes import StoredFrame
-from .probe import open_input
-from .tracks import Tracks
+from .tracks import Placement, Tracks
 
 _MAX_CLOCK = 10_000_000  # ticks a second; MP4 stores the length of a frame in 31 bits
 
@@ -29,8 +29,8 @@ _MAX_CLOCK = 10_000_000  # ticks a second; MP4 stores the length of a frame in 3
 class VideoWriter:
     """A context manager: entering refuses what cannot be written, and leaving without an error publishes the file.
 
-    Sound, subtitles, chapters and tags come from the file `source`. A `stretch` other than 1 slows them and drops
-    the sound.
+    Sound, subtitles, chapters and tags come from the file `source`. A `stretch` other than 1 slows them, and drops
+    the sound unless `stretch_sound`. An `excerpt` takes only what lies within `timing`, and starts at zero.
     """
 
     def __init__(
@@ -45,12 +45,14 @@ class VideoWriter:
         crf: int | None = None,
         overwrite: bool = False,
         notices: Notices | None = None,
+        stretch_sound: bool = False,
+        excerpt: bool = False,
     ) -> None:
         self.path = Path(path)
         self.notices = Notices() if notices is None else notices
         self.frames = 0
         check_size(self.path, picture.width, picture.height)
-        self._picture, self._timing, self._stretch, self._overwrite = picture, timing, stretch, overwrite
+        self._picture, self._timing, self._overwrite = picture, timing, overwrite
         self._source = None if source is None else Path(source)
         self._container = choose_container(self.path)
         self._codec = choose_codec(self.path, codec, picture.colour.depth)
@@ -62,14 +64,17 @@ class VideoWriter:
         self.colour, self._pixel_format = choose_colour(self._codec, picture, self.notices)
         self._options = encoder_options(self._codec, crf, self.colour, self.notices)
         self._clock = _clock(timing)
-        self._delay = max(-timing.start, Fraction(0))  # MP4 would hide whatever lies before zero
+        # MP4 would hide whatever lies before zero.
+        self._delay = -timing.start if excerpt else max(-timing.start, Fraction(0))
+        end = timing.start + (timing.end - timing.start) / stretch if excerpt else None
+        self._placement = Placement(timing.start, end, self._delay, stretch, stretch_sound)
         self._lengths: dict[int | None, int] = {}  # by timestamp, of the frames inside the encoder
         self._last: Fraction | None = None
         self._last_stamp = -(2**63)
         self._tracks: Tracks | None = None
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack, self._naming_the_file():
+        with ExitStack() as stack, naming_the_file(self.path):
             partial = stack.enter_context(published(self.path, self._source, self._overwrite))
             options = {}
             if self._container.muxer in ("mp4", "mov"):
@@ -80,9 +85,7 @@ class VideoWriter:
             self._stream = self._add_video()
             if self._source is not None:
                 source = stack.enter_context(open_input(self._source))
-                self._tracks = Tracks(
-                    source, self._output, self._container, self._timing.start, self._delay, self._stretch, self.notices
-                )
+                self._tracks = Tracks(source, self._output, self._container, self._placement, self.notices)
             self._output.start_encoding()
             self._stack = stack.pop_all()
         return self
@@ -102,7 +105,7 @@ class VideoWriter:
         self._last_stamp = max(round((frame.time + self._delay) * self._clock), self._last_stamp + 1)
         stored.pts, stored.time_base = self._last_stamp, Fraction(1, self._clock)
         self._lengths[stored.pts] = max(1, round(frame.duration * self._clock))
-        with self._naming_the_file():
+        with naming_the_file(self.path):
             self._encode(stored)
         self.frames += 1
 
@@ -112,7 +115,7 @@ class VideoWriter:
         if error is not None:
             self._stack.__exit__(kind, error, traceback)
             return
-        with self._stack, self._naming_the_file():
+        with self._stack, naming_the_file(self.path):
             if not self.frames:
                 raise InputError(f"no frames were written to {self.path}")
             self._encode(None)
@@ -163,13 +166,14 @@ class VideoWriter:
         with suppress(av.FFmpegError):  # it would hide the error that ended the work
             self._output.close()
 
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except av.FFmpegError as error:
-            kind = OSError if isinstance(error, OSError) else InputError
-            raise kind(f"cannot write {self.path}: {error.strerror}") from error
+
+@contextmanager
+def naming_the_file(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        kind = OSError if isinstance(error, OSError) else InputError
+        raise kind(f"cannot write {path}: {error.strerror}") from error
 
 
 def _clock(timing: Timing) -> int:

@@ -207,7 +207,7 @@ def test_two_images(run, refuse, device):
         with Image.open(name) as image:
             assert np.argmin([error(image, frame) for frame in truth]) == moment
             assert image.info["icc_profile"] == profile
-    assert "8 frames" in run("a.png b.png -o out.mp4 --slow 4", device=device).out
+    assert "5 frames at 4 a second" in run("a.png b.png -o out.mp4 --fps 4", device=device).out
     Image.fromarray(truth[0][1:]).save("c.png")
     refuse("a.png c.png -o out.png", "c.png is 97x62, but a.png is 97x63")
     refuse("a.png none.png -o out.png", "none.png cannot be read")
@@ -240,6 +240,19 @@ def test_short_and_broken_files(run, refuse, tmp_path):
     refuse("in.h264 -o out.mp4", "changes size from 32x48 to 48x48")
 
 
+def test_several_videos_go_to_a_folder_and_a_broken_one_stops_no_other(run, refuse, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.mp4").write_text("broken")
+    make_video("in/b.avi", pan(1), codec="mpeg4")
+    make_video("in/c.mkv", pan(1))
+    outcome = run("in -o out/ --scale 0.5 --animation --start 0", status=1)
+    assert "skipped in/a.mp4" in outcome.err and "1 of 3 videos" in outcome.err
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["b.mp4", "c.mkv"]
+    assert [frame.width for frame in decode("out/b.mp4")] == [32, 32]
+    refuse("in/b.avi in/c.mkv -o out", "out/b.mp4 exists")
+    assert run("in/b.avi in/c.mkv -o out --overwrite").out.count("Wrote") == 2
+
+
 REFUSALS = {
     "in.mp4 -o in.mp4 --overwrite": "in.mp4 is the input",
     "in.mp4 -o wide.mkv": "wide.mkv exists",
@@ -248,12 +261,17 @@ REFUSALS = {
     "in.mp4 -o out.mp4 --factor 129": "more than 128 frames",
     "in.mp4 -o out.mp4 --slow 1e999999999": "slow must be a number",
     "in.mp4 -o out.mp4 --fps 1001": "the limit is 1000",
-    "in.mp4 -o out.mp4 --fps 60 --slow 2": "not fps and slow",
+    "in.mp4 -o out.mp4 --factor 3 --slow 2": "not factor and slow",
+    "in.mp4 -o out.mp4 --start 1m": "start must be in seconds",
+    "in.mp4 -o out.gif --crf 20": "is a GIF",
+    "in.mp4 wide.png -o out/": "wide.png is an image among videos",
+    "in.mp4 ./in.mp4 -o out/": "would both become",
+    "in.mp4 wide.mkv -o . --overwrite": "in.mp4 is the input",
     "in.mp4 -o out.mp4 --codec prores": "codec must be one of",
     "in.mp4 -o out.mp4 --codec h264 --crf 60": "crf must be",
     "in.mp4 -o out.mp4 --time 0.5": "--time is for one image",
     "in.mp4 -o out.mp4 --tile 0": "--tile",
-    "in.mp4 in.mp4 -o out.mp4": "one video at a time",
+    "in.mp4 in.mp4 -o out.mp4": "need a folder as the output",
     "missing.mp4 -o out.mp4": "missing.mp4",
     "wide.mkv -o out.mp4": "wide.mkv is 16400x16; the limits",
     "wide.png wide.png -o out.png": "wide.png is 16400x1; the limits",

@@ -74,5 +74,5 @@ def test_two_named_images_are_no_cut(tmp_path):
     files = [tmp_path / f"{seed}.png" for seed in (1, 2)]
     for seed, file in enumerate(files):
         Image.fromarray(scene(seed)).save(file)
-    assert interpolate_video(tmp_path, tmp_path / "folder.mp4", blend).cuts == 1
-    assert interpolate_video(files, tmp_path / "named.mp4", blend).frames_made == 1
+    assert interpolate_video(tmp_path, tmp_path / "folder", blend).cuts == 1
+    assert interpolate_video(files, tmp_path / "named.mp4", blend).frames_made == 24

@@ -37,7 +37,7 @@ def test_an_existing_output_is_replaced_only_on_request(source, tmp_path):
     assert output.stat().st_mode == source.stat().st_mode
 
 
-@pytest.mark.parametrize("name", ["missing/out.mp4", "in.mp4/out.mp4", "folder.mp4", "out.gif", "out"])
+@pytest.mark.parametrize("name", ["missing/out.mp4", "in.mp4/out.mp4", "folder.mp4", "out.wmv", "out"])
 def test_an_impossible_output_is_refused(source, tmp_path, name):
     (tmp_path / "folder.mp4").mkdir()
     with pytest.raises((OSError, ValueError), match=name):
@@ -131,7 +131,7 @@ def test_decoding_and_encoding_go_on_during_the_callable(source, tmp_path, monke
         assert decoded.wait(60) and encoded.wait(60)
         return first
 
-    gate(video_reader.VideoReader, "_checked", 6, decoded)
+    gate(video_reader.VideoReader, "_checked", 10, decoded)
     gate(video_writer.VideoWriter, "write_stored", 1, encoded)
     assert interpolate_video(source, tmp_path / "out.mp4", between).frames_made == 11
 

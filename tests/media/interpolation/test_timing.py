@@ -17,7 +17,8 @@ def test_film_rate_doubles_exactly_with_sound_in_sync(tmp_path, suffix):
     output = tmp_path / "out.mp4"
     summary = interpolate_video(source, output, blend)
     assert (summary.frames_read, summary.frames_written, summary.frames_made, summary.cuts) == (24, 48, 23, 0)
-    assert times_of(output) == [times_of(source)[0] + index / (2 * FILM) for index in range(48)]
+    start = Fraction(1024, 48000) if suffix == "ts" else times_of(source)[0]  # there AAC's lead-in starts at zero
+    assert times_of(output) == [start + index / (2 * FILM) for index in range(48)]
     with av.open(str(output)) as container:
         stream = container.streams.video[0]
         assert stream.average_rate == summary.rate == Fraction(48000, 1001)

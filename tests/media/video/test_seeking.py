@@ -4,7 +4,8 @@ import av
 import numpy as np
 import pytest
 import torch
-from video_fixtures import decode, make_video, pan
+from video_fixtures import decode, make_video, pan, remux
+from widekernel.media.video import frame_index
 from widekernel.media.video.colour import to_rgb
 from widekernel.media.video.seeking import SeekingReader
 
@@ -14,16 +15,6 @@ OPEN_GROUPS = GROUPS | {"x264-params": GROUPS["x264-params"] + ":open-gop=1"}
 
 def played(path):
     return torch.stack([(to_rgb(frame) * 255).round().byte() for frame in decode(path)])
-
-
-def remux(source, target, change):
-    with av.open(str(source)) as old, av.open(str(target), "w") as new:
-        stream = new.add_stream_from_template(old.streams.video[0])
-        for index, packet in enumerate(packet for packet in old.demux(video=0) if packet.size):
-            packet = change(index, packet)
-            packet.stream = stream
-            new.mux(packet)
-    return target
 
 
 @pytest.mark.parametrize(
@@ -59,11 +50,11 @@ def test_stamps_in_decoding_order(tmp_path):
 
 
 def test_a_late_frame_decodes_only_its_group(tmp_path, monkeypatch):
-    from widekernel.media.video import seeking
-
     reader = SeekingReader(make_video(tmp_path / "long.mp4", pan(80), options=GROUPS))
-    packets, decode_packet = [], seeking._decode_packet
-    monkeypatch.setattr(seeking, "_decode_packet", lambda packet: packets.append(packet.pts) or decode_packet(packet))
+    packets, decode_packet = [], frame_index.decode_packet
+    monkeypatch.setattr(
+        frame_index, "decode_packet", lambda packet: packets.append(packet.pts) or decode_packet(packet)
+    )
     reader.read([2, 67])
     assert 0 < len(packets) <= 16
     with pytest.raises(IndexError, match="has 80 frames"):

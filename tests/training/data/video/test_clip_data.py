@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from video_fixtures import make_video, pan
-from widekernel.media.video import seeking
+from widekernel.media.video import frame_index
 from widekernel.training.config.overrides import compose
 from widekernel.training.config.schema import TrainConfig
 from widekernel.training.data.video import stored_videos
@@ -73,8 +73,8 @@ def test_a_folder_of_frames_is_read_in_numeric_order(tmp_path):
 def test_only_the_clip_is_decoded(tmp_path, monkeypatch):
     options = {"x264-params": "keyint=5:min-keyint=5:bframes=0:scenecut=0"}
     video = StoredVideo(make_video(tmp_path / "long.mp4", numbered(61), rate=30, options=options))
-    decoded, decode = [], seeking._decode_packet
-    monkeypatch.setattr(seeking, "_decode_packet", lambda packet: decoded.append(packet) or decode(packet))
+    decoded, decode = [], frame_index.decode_packet
+    monkeypatch.setattr(frame_index, "decode_packet", lambda packet: decoded.append(packet) or decode(packet))
     assert numbers_in(READER.even_views(video, 1, 1)) == [[27, 29, 31, 33]]
     assert len(decoded) == len([0, *range(25, 34)])  # the first packet tells the decoder which encoder it was
 
