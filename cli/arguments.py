@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 from ..media.files.text import read_text
 from ..media.limits import MAX_IMAGE_SIZE
 from ..training.config.schema import BACKENDS
+from ..training.config.user_code import import_modules
 
 if TYPE_CHECKING:
     from ..models import TrainedClassifier
@@ -32,7 +33,12 @@ class Parser(argparse.ArgumentParser):
         add("checkpoint", metavar="CHECKPOINT", help="a weight file, or a model's name to download its weights")
         add("--model", metavar="NAME", help="the model in a timm or official file; its tag selects the preprocessing")
         add("--class-names", type=Path, metavar="FILE", help="one name a line, in place of the model's own")
-        add("--image-size", type=image_side, metavar="PIXELS", help="default: the size that the model was trained at")
+        add("--image-size", type=image_size, metavar="PIXELS", help="a side, or HEIGHTxWIDTH; default: as trained")
+        self.add_import_argument()
+
+    def add_import_argument(self) -> None:
+        summary = "your module or .py file that registers the model; a checkpoint never imports one"
+        self.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=summary)
 
     def add_device_arguments(self) -> None:
         self.add_argument("--device", help="cpu, cuda, cuda:N or mps; default: a CUDA GPU if there is one")
@@ -51,12 +57,19 @@ def image_side(text: str) -> int:
     return side
 
 
+def image_size(text: str) -> int | tuple[int, int]:
+    height, separator, width = text.partition("x")
+    return (image_side(height), image_side(width)) if separator else image_side(text)
+
+
 def open_classifier(options: argparse.Namespace) -> "TrainedClassifier":
     names = _read_names(options.class_names) if options.class_names else None
 
     from ..models import load_classifier  # late, so that help and refusals do not wait for PyTorch and timm
 
-    return load_classifier(options.checkpoint, options.model, class_names=names, image_size=options.image_size)
+    import_modules(options.imports)
+    source = getattr(options, "weights", None) or options.checkpoint
+    return load_classifier(source, options.model, class_names=names, image_size=options.image_size)
 
 
 def _read_names(path: Path) -> list[str]:

@@ -11,6 +11,7 @@ from ..errors import InputError
 from ..media.files.publishing import check_not_an_input, check_output, published
 from ..media.image.images import list_images
 from ..media.terminal import printable, show
+from ..training.config.user_code import import_modules
 from .arguments import Parser, image_side, positive_count
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def main(argv: list[str]) -> int:
     from ..ops import record_backends, use_backend
     from ..training.erf import measure_field, sample_images
 
+    import_modules(options.imports)
     images = sample_images(options.images, options.samples, options.size)
     classifiers = list(_open_all(options))
     panels = []
@@ -96,5 +98,6 @@ def _parser() -> Parser:
     add("--size", type=image_side, default=512, metavar="PIXELS", help="their height and width; default: 512")
     add("-o", "--output", type=Path, default=Path("erf.png"), metavar="FILE", help="default: erf.png")
     add("--overwrite", action="store_true", help="replace an output file that exists")
+    parser.add_import_argument()
     parser.add_device_arguments()
     return parser

@@ -1,16 +1,25 @@
 """`widekernel eval`: scores a checkpoint."""
 
+from ..errors import InputError
 from ..training.config.overrides import describe_settings
 from ..training.config.schema import EvalConfig
+from .hydra_flags import HELP, read_flags, show_config
 
 
 def main(argv: list[str]) -> None:
-    if "-h" in argv or "--help" in argv:
-        print("usage: widekernel eval checkpoint=RUN/checkpoints/best.ckpt [KEY=VALUE ...]")
+    flags, arguments = read_flags(argv)
+    if flags.help:
+        print("usage: widekernel eval [FLAGS] checkpoint=RUN/checkpoints/best.ckpt [KEY=VALUE ...]")
         print("       widekernel eval model.name=NAME (checkpoint=FILE | model.pretrained=true) [KEY=VALUE ...]\n")
+        print(HELP)
         print("The data, its batch size and the preprocessing default to those that the checkpoint records.\n")
         print(describe_settings("eval", EvalConfig))
         return
-    from ..training.evaluate import evaluate  # late, so that help does not wait for PyTorch, timm and Lightning
+    if flags.multirun:
+        raise InputError("--multirun is for training; run eval once for each value")
+    from ..training.evaluate import configure_scoring, evaluate  # late, so that help does not wait for PyTorch
 
-    evaluate(argv)
+    if flags.cfg:
+        show_config("eval", flags, arguments, configure_scoring)
+    else:
+        evaluate(arguments)

@@ -29,14 +29,18 @@ def main(argv: list[str]) -> int:
     report = export(classifier, output, fixed_size=options.fixed_size, overwrite=options.overwrite)
     description = classifier.description
     size = f" ({output.stat().st_size / 1e6:.1f} MB)" if output.is_file() else ""
+    classes = f"{len(description.class_names)} classes, " if description.class_names else ""
     show(
         f"Wrote {output}{size}: {description.model_name}, "
-        f"{len(description.class_names)} classes, {report.norms_after} of {report.norms_before} BatchNorm layers left"
+        f"{classes}{report.norms_after} of {report.norms_before} BatchNorm layers left"
     )
     if report.any_resolution is not None:
-        *sample, height, width = map(str, classifier.input_size)
-        axes = ["batch", *sample, *(["height", "width"] if report.any_resolution else [height, width])]
-        print(f"Input: images ({', '.join(axes)}). Output: logits (batch, {len(description.class_names)})")
+        sample = list(map(str, classifier.input_size))
+        axes = ["batch", *([*sample[:-2], "height", "width"] if report.any_resolution else sample)]
+        outputs = ", ".join(["batch", *map(str, report.output_shape)])
+        print(f"Input: images ({', '.join(axes)}). Output: logits ({outputs})")
+    if description.multi_label:
+        print("Multi-label: the sigmoid of each logit is that class's probability")
     print("Preprocessing:", ", ".join(f"{key} {value}" for key, value in description.preprocessing.items()))
     checks = ", ".join(f"{error:.1e} at {'x'.join(map(str, shape))}" for shape, error in report.errors.items())
     print(f"Relative error of {'onnxruntime' if output.suffix == '.onnx' else 'the file, read back'}: {checks}")

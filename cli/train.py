@@ -1,23 +1,27 @@
 """`widekernel train`: trains a model."""
 
-from ..media.terminal import show
-from ..training.config.overrides import describe_settings, split_overrides
-from ..training.config.schema import TrainConfig
+from functools import partial
 
-_SWEEP_FLAGS = ("-m", "--multirun")
+from ..media.terminal import show
+from ..training.config.overrides import compose, describe_settings, split_overrides
+from ..training.config.schema import TrainConfig
+from .hydra_flags import HELP, read_flags, show_config
 
 
 def main(argv: list[str]) -> None:
-    settings = [argument for argument in argv if argument not in ("-h", "--help", *_SWEEP_FLAGS)]
-    if "-h" in argv or "--help" in argv:
-        print("usage: widekernel train [--multirun] model=replknet [KEY=VALUE ...]\n")
-        print("With --multirun (-m), KEY=A,B trains once for each value.\n")
-        show(describe_settings("train", TrainConfig, split_overrides(settings)))
+    flags, arguments = read_flags(argv)
+    if flags.help:
+        print("usage: widekernel train [FLAGS] model=replknet [KEY=VALUE ...]\n")
+        print(f"  --multirun, -m             KEY=A,B trains once for each value\n{HELP}")
+        show(describe_settings("train", TrainConfig, split_overrides(arguments)))
         return
-    from ..training.sweeps import sweep  # late, so that help does not wait for PyTorch, timm and Lightning
+    if flags.cfg:
+        show_config("train", flags, arguments, partial(compose, "train", TrainConfig))
+        return
+    from ..training.sweeps import asks_for_sweep, sweep  # late, so that help does not wait for PyTorch and Lightning
     from ..training.train import train
 
-    if any(flag in argv for flag in _SWEEP_FLAGS):
-        sweep(settings)
+    if flags.multirun or asks_for_sweep(arguments):
+        sweep(arguments)
     else:
-        train(argv)
+        train(arguments)

@@ -3,6 +3,7 @@ defaults:
   - _self_
 
 checkpoint: null
+imports: []  # your modules, or .py files, if the checkpoint needs any
 task: classification  # the checkpoint's
 model:  # for weights that widekernel did not train
   name: ""

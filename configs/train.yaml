@@ -5,6 +5,7 @@ defaults:
   - optimizer: adamw
   - trainer: default
   - logger: csv
+  - callbacks: none
   - _self_
   - model: replknet
   - experiment: null
@@ -18,6 +19,8 @@ model:
   arguments: {}  # for the constructor, as in +model.arguments.drop_path_rate=0.1
 
 backend: auto  # auto, custom, cudnn or torch, for every depthwise layer
+imports: []  # your modules, or .py files, which register models or define tasks
+monitor: null  # the score that picks best.ckpt, such as loss or macro_f1; null: the task's own
 seed: 0
 output_dir: null  # null: a new folder under outputs/
 resume: false  # continue output_dir from its last checkpoint, if it has one

@@ -12,10 +12,10 @@ from torch import nn
 
 from ..errors import InputError, UnavailableError, UserError
 from ..ops import accelerate
-from .checkpoints.checkpoint import Checkpoint, Description, read_checkpoint
+from .checkpoints.checkpoint import Checkpoint, Description, import_advice, read_checkpoint
 from .checkpoints.download import explaining_failures
 from .checkpoints.loading import load_weights, try_layouts
-from .checkpoints.records import find_record, first_layers, layer_names
+from .checkpoints.records import complete_interface, find_record, first_layers, layer_names
 from .image import slak
 from .image.features import extract_features
 from .interpolation.interpolators import INTERPOLATORS, create_interpolator, is_interpolator
@@ -48,9 +48,9 @@ def create_model(
             `"checkpoint"` to the sizes in that file.
             An interpolator takes its constructor's arguments, `device` and `dtype`.
     """
-    _check_name(name)
     if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
         checkpoint = read_checkpoint(checkpoint)
+    _check_name(name, checkpoint)
     if is_interpolator(name):
         return create_interpolator(name, pretrained, checkpoint, **kwargs)
     kwargs = {key: value for key, value in kwargs.items() if value is not None}
@@ -78,7 +78,7 @@ def load_model(checkpoint: str | os.PathLike[str] | Checkpoint) -> nn.Module:
 def _timm_model(name: str, **kwargs: Any) -> nn.Module:
     """timm refuses arguments, tags and downloaded files with built-in errors. Its `TypeError`s and assertions pass."""
     try:
-        return build_registered(name, **kwargs)
+        return complete_interface(build_registered(name, **kwargs), name, kwargs.get("num_classes"))
     except (ValueError, KeyError, RuntimeError) as error:
         # A listed model must build with its defaults, so that failure is not the user's.
         if isinstance(error, UserError) or (not kwargs and name in timm.list_models()):
@@ -167,10 +167,12 @@ def _report_adaptation(name: str, kwargs: dict[str, Any]) -> None:
         logger.warning("%s: adapted from %d input channels to %d", name, record.input_size[0], channels)
 
 
-def _check_name(name: str) -> None:
+def _check_name(name: str, checkpoint: Checkpoint | None = None) -> None:
     if ":" in name:  # hf-hub: or local-dir:, which timm resolves
         return
     if not timm.is_model(name) and not is_interpolator(name) and not is_segmenter(name):
+        if checkpoint and checkpoint.describes(name) and (modules := checkpoint.require_description().imports):
+            raise InputError(f"checkpoint {checkpoint.path} holds {name}, {import_advice(modules)}")
         close = difflib.get_close_matches(get_arch_name(name), [*timm.list_models(), *INTERPOLATORS, *MEDNEXTS])
         raise InputError(f"unknown model {name!r}" + (f"; did you mean {', '.join(close)}?" if close else ""))
 

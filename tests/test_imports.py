@@ -31,7 +31,7 @@ def imported(file):
 
 
 def test_relative_and_late_imports_are_seen():
-    assert imported(ROOT / "cli" / "predict.py") >= {"cli", "training", "models", "media", "ops", "tqdm"}
+    assert imported(ROOT / "cli" / "predictors" / "classes.py") >= {"cli", "training", "models", "media", "ops", "tqdm"}
 
 
 @pytest.mark.parametrize("folder", FORBIDDEN)

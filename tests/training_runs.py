@@ -26,6 +26,10 @@ def logged(run, column):
     return [float(row[column]) for row in rows if row.get(column)]
 
 
+def predictions(run):
+    return list(csv.DictReader(Path(run, "predictions.csv").read_text("utf-8-sig").splitlines()))
+
+
 def saved(run, name="last"):
     return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), weights_only=True, map_location="cpu")
 

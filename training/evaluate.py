@@ -1,25 +1,27 @@
 """Scores a checkpoint. Training ends with the same code, so both give the same metrics."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from ..errors import InputError
 from ..models import read_checkpoint
-from ..models.video.clips import takes_clips
 from ..ops import record_backends, use_backend
 from .callbacks.timing import ScoringTimer
+from .config.arguments import escaped, only, quoted
 from .config.overrides import compose, parse_path, split_overrides, to_yaml
 from .config.schema import EvalConfig, TrainConfig, TrainerConfig
-from .engine.loaders import Loaders
+from .config.user_code import import_modules
+from .engine.loaders import BatchLimits, Loaders
 from .engine.peak_memory import peak_bytes, reset_peak
 from .engine.ranks import gather, is_first_rank, on_first_rank, run_on_ranks
 from .engine.run_folder import RunFolder
 from .engine.run_log import run_log
 from .engine.stopping import StopRequest
-from .engine.trainer import build_trainer, explaining_lost_workers
+from .engine.trainer import build_trainer, check_trainer_keys, explaining_lost_workers
 from .sweep_table import rounded
-from .tasks.registry import find_data_config, find_task
+from .tasks.registry import entry_for_model, find_entry, find_task
 from .tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -27,13 +29,15 @@ logger = logging.getLogger(__name__)
 
 def evaluate(arguments: Sequence[str]) -> dict[str, Any]:
     """Run `eval.py` with these `key=value` arguments and return its metrics."""
-    return run_on_ranks(_evaluate_one_rank, _configure(split_overrides(arguments)))
+    return run_on_ranks(_evaluate_one_rank, configure_scoring(split_overrides(arguments)))
 
 
-def score(task: Task, loaders: Loaders, settings: TrainerConfig) -> dict[str, Any]:
+def score(task: Task, loaders: Loaders, settings: TrainerConfig, output_dir: str | None = None) -> dict[str, Any]:
     """Run the task's model over the validation split."""
     stop, timer = StopRequest(deferred=False), ScoringTimer()
-    trainer = build_trainer(settings, logger=False, enable_checkpointing=False, callbacks=[stop, timer])
+    trainer = build_trainer(
+        settings, output_dir=output_dir, logger=False, enable_checkpointing=False, callbacks=[stop, timer]
+    )
     with explaining_lost_workers(), stop.listening():
         trainer.validate(task, datamodule=loaders, verbose=False)
     rates, startups = zip(*gather(trainer, timer.pace), strict=True)
@@ -70,15 +74,17 @@ def report(task: Task, metrics: dict[str, Any], folder: RunFolder | None) -> Non
 def _evaluate_one_rank(config: EvalConfig) -> dict[str, Any]:
     with run_log(silent=not is_first_rank()) as log_to, use_backend(config.backend), record_backends() as backends:
         reset_peak()
+        import_modules(config.imports)
         # Check the settings before claiming the folder, so that a corrected command can reuse it.
         kind = find_task(config.task)
         setup = kind.set_up_scoring(config, read_checkpoint(config.checkpoint) if config.checkpoint else None)
-        task, loaders = kind(setup.model.eval(), setup.description), Loaders(None, setup.validation, config.data)
+        task = kind(setup.model.eval(), setup.description)
+        loaders = Loaders(None, setup.validation, config.data, limits=BatchLimits.of(config.trainer))
         loaders.unreadable.update(setup.unreadable)
         folder = on_first_rank(build_trainer(config.trainer, logger=False), lambda: _claim_folder(config))
         if folder and is_first_rank():
             log_to(folder.log)
-        metrics = score(task, loaders, config.trainer) | {"backends": sorted(backends)}
+        metrics = score(task, loaders, config.trainer, config.output_dir) | {"backends": sorted(backends)}
         if is_first_rank():
             report(task, metrics, folder)
     return metrics
@@ -92,29 +98,36 @@ def _claim_folder(config: EvalConfig) -> RunFolder | None:
     return folder
 
 
-def _configure(overrides: dict[str, str]) -> EvalConfig:
+def configure_scoring(overrides: dict[str, str]) -> EvalConfig:
     """Fill in the task, the model and the data: from our checkpoint, or else from the model's training config."""
     if "model.checkpoint" in overrides:  # as in training
         overrides["checkpoint"] = overrides.pop("model.checkpoint")
     path = parse_path("checkpoint", overrides.get("checkpoint", "null"))
     description = read_checkpoint(path).description if path else None
     family = overrides.pop("model", None)
+    if "imports" in overrides:
+        import_modules(compose("eval", EvalConfig, only(overrides, ["imports"])).imports)
     if description:
         task, name, data = description.task, description.model_name, description.data
+        if "task" not in overrides:
+            find_entry(task, description.imports)  # composing would import a task that it does not know
+        if not re.fullmatch(r"[\w-]+", str(data["name"])):  # or it could choose any YAML file
+            raise InputError(f"checkpoint {path} is damaged: it names the data {data['name']!r}")
     else:
-        if family is None and takes_clips(overrides.get("model.name", "").strip("'\"")):
-            family = "x3d"  # all video models have the same task and data
-        defaults = compose("train", TrainConfig, {"model": family} if family else {})
+        chosen = family or entry_for_model(overrides.get("model.name", "").strip("'\"")).family
+        defaults = compose("train", TrainConfig, only(overrides, ["imports"]) | {"model": chosen})
         task, name, data = defaults.task, defaults.model.name if family else "", {"name": defaults.data.name}
 
-    if "data" in overrides:
-        overrides["data"] = find_data_config(task).aliases.get(overrides["data"], overrides["data"])
-    root = parse_path("data.root", overrides["data.root"]) if "data.root" in overrides else data.get("root")
-    same_data = overrides.get("data", data["name"]) == data["name"] and root == data.get("root")
+    overrides = {"task": quoted(escaped(task)), "data": data["name"], "model.name": quoted(escaped(name))} | overrides
+    config = compose("eval", EvalConfig, overrides)
+    same_root = config.data.root == data.get("root") or (config.data.root is None and "data.root" not in overrides)
+    same_data = config.data.name == data["name"] and same_root
     inherited = {key: value for key, value in data.items() if same_data or key == "batch_size"}
-    chosen = {"task": task, "data": data["name"], "model.name": f"'{name}'"}
-    config = compose("eval", EvalConfig, chosen | overrides, find_task(task).scoring_defaults | inherited)
+    config = compose("eval", EvalConfig, overrides, find_task(config.task).scoring_defaults | inherited)
 
+    check_trainer_keys(config.trainer)
+    if config.trainer.extra.get("limit_val_batches") == 0:
+        raise InputError("trainer.limit_val_batches=0 leaves nothing to score")
     if path is None and not config.model.pretrained:
         raise InputError(
             "name the weights to score: checkpoint=RUN/checkpoints/best.ckpt, or model.name=NAME model.pretrained=true"

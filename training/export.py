@@ -1,7 +1,8 @@
 """Writes a classifier in its inference form. The file is kept only if it reproduces the model's outputs."""
 
+import copy
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from ..models import TrainedClassifier, load_model, merge_for_inference
 from ..models.checkpoints.checkpoint import write_safetensors
 from ..models.deploy.folding import TOLERANCE, count_norms, difference
 from ..models.deploy.onnx_export import require_onnx, to_onnx
+from ..models.deploy.outputs import main_output
 
 SUFFIXES = (".safetensors", ".onnx")
 
@@ -23,6 +25,7 @@ class ExportReport:
     norms_after: int
     any_resolution: bool | None  # of an ONNX graph
     errors: dict[tuple[int, ...], float]  # relative L2, of the file against the unmerged model, by input shape
+    output_shape: tuple[int, ...] = ()  # for one sample of the model's own size
 
 
 def check_format(output: Path, fixed_size: bool) -> None:
@@ -44,6 +47,11 @@ def export(
     output = Path(output)
     check_format(output, fixed_size)
     check_output(output, overwrite=overwrite)
+    with torch.no_grad():
+        result = classifier.model(classifier.random_input(1))
+    if not isinstance(result, torch.Tensor):  # the file gives the logits alone
+        classifier = replace(classifier, model=copy.deepcopy(classifier.model))
+        classifier.model.register_forward_hook(_keep_logits)
     merged = merge_for_inference(classifier.model, classifier.random_input(2))
     graph = to_onnx(classifier, merged, fixed_size) if output.suffix == ".onnx" else None
     with published(output, overwrite=overwrite) as partial:
@@ -51,7 +59,12 @@ def export(
             partial.write_bytes(graph.content)
         errors = graph.errors if graph else _write_checked_safetensors(classifier, merged, partial)
     any_resolution = graph.any_resolution if graph else None
-    return ExportReport(count_norms(classifier.model), count_norms(merged), any_resolution, errors)
+    shape = tuple(main_output(result).shape[1:])
+    return ExportReport(count_norms(classifier.model), count_norms(merged), any_resolution, errors, shape)
+
+
+def _keep_logits(model: nn.Module, inputs: tuple, output: object) -> torch.Tensor:
+    return main_output(output)
 
 
 def _write_checked_safetensors(
@@ -60,7 +73,7 @@ def _write_checked_safetensors(
     write_safetensors(path, merged.state_dict(), classifier.description)
     input = classifier.random_input(2)
     with torch.no_grad():
-        error = difference(load_model(path).to(input)(input), classifier.model(input))
+        error = difference(main_output(load_model(path).to(input)(input)), classifier.model(input))
     if error > TOLERANCE:
         raise UnavailableError(f"read back, the exported model differs by {error:.1e}, so nothing was written")
     return {tuple(input.shape): error}

@@ -15,6 +15,7 @@ from .. import moves
 from ..errors import DivergenceError, InputError
 from ..media.image.images import UnreadableImage, list_images, read_image
 from ..models import TrainedClassifier
+from ..models.deploy.outputs import main_output
 from ..models.devices import true_float32, usable_device
 from ..models.video.clips import takes_clips
 from .data.image.preprocessing import Preprocess
@@ -66,10 +67,12 @@ def predict(
     device: torch.device | str | None = None,
     clips: int | None = None,
     crops: int | None = None,
+    threshold: float | None = None,
 ) -> Iterator[Prediction]:
     """Yield a prediction for each image or video of these files and folders, in order. The model moves to `device`.
 
     A video model averages `clips` x `crops` views: by default as many as validated it, else the published 10 x 3.
+    Of the `top` classes, those less likely than `threshold` are left out.
     """
     if top < 1 or batch_size < 1:
         raise InputError(f"top and batch_size must be at least 1, got {top} and {batch_size}")
@@ -93,7 +96,11 @@ def predict(
         for start in range(0, len(files), kind.batch_files):
             batch = files[start : start + kind.batch_files]
             samples = list(readers.map(read, batch))
-            ranked = iter(_rank(classifier, kind, [sample for sample in samples if isinstance(sample, Tensor)], top))
+            ranked = iter(
+                _rank(
+                    classifier, kind, [sample for sample in samples if isinstance(sample, Tensor)], top, threshold or 0
+                )
+            )
             for file, sample in zip(batch, samples, strict=True):
                 yield Prediction(file, error=sample) if isinstance(sample, str) else Prediction(file, *next(ranked))
 
@@ -106,10 +113,14 @@ class _Kind(NamedTuple):
 
 
 def _run(classifier: TrainedClassifier, batch: Tensor) -> Tensor:
-    return classifier.model(batch.to(next(classifier.model.parameters())))
+    return main_output(classifier.model(batch.to(next(classifier.model.parameters()))))
 
 
 def _for_images(classifier: TrainedClassifier, batch_size: int) -> _Kind:
+    if len(classifier.input_size) != 3 or classifier.input_size[0] not in (1, 3):
+        raise InputError(
+            f"{classifier.description.model_name} takes tensors of shape {classifier.input_size}, not images"
+        )
     preprocess = Preprocess(classifier.description.preprocessing)
     return _Kind(lambda file: preprocess(read_image(file)), partial(_run, classifier), batch_size, UnreadableImage)
 
@@ -131,7 +142,7 @@ def _for_videos(classifier: TrainedClassifier, batch_size: int, clips: int | Non
 
 
 def _rank(
-    classifier: TrainedClassifier, kind: _Kind, samples: Sequence[Tensor], top: int
+    classifier: TrainedClassifier, kind: _Kind, samples: Sequence[Tensor], top: int, threshold: float
 ) -> list[tuple[list[str], list[float]]]:
     if not samples:
         return []
@@ -141,10 +152,10 @@ def _rank(
         raise DivergenceError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
     names = classifier.description.class_names
     indices = logits.topk(min(top, len(names))).indices
-    probabilities = logits.softmax(1).gather(1, indices)
+    probabilities = (logits.sigmoid() if classifier.description.multi_label else logits.softmax(1)).gather(1, indices)
     return [
-        ([names[index] for index in row], scores)
-        for row, scores in zip(indices.tolist(), probabilities.tolist(), strict=True)
+        ([names[index] for index in row[kept].tolist()], scores[kept].tolist())
+        for row, scores, kept in zip(indices, probabilities, probabilities >= threshold, strict=True)
     ]
 
 

@@ -11,4 +11,7 @@ flip_probability: 0.0  # raise it only if a mirror leaves every class what it is
 clips: 3  # evaluation averages this many clips, spread over the video,
 crops: 3  # each under this many crops, spread along the longer side
 shuffle_frames: false  # to see how much a model relies on their order
-held_out: false  # evaluation of data with no split: score only the tenth that training holds out
+val_fraction: 0.1  # the share that training holds out of data with no split
+held_out: false  # evaluation of such data: score only that share
+class_weights: null  # of the loss: balanced, a list, or a mapping such as {cat: 5}
+balanced_sampling: false  # draw each class equally often

@@ -1,3 +1,4 @@
+# Add any other argument of Lightning's Trainer, as in +trainer.limit_train_batches=0.1.
 accelerator: auto
 devices: 1  # on each node; -1 for every GPU. torchrun and srun set this and the next one themselves
 num_nodes: 1

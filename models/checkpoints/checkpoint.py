@@ -4,12 +4,13 @@ import hashlib
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import timm
 import torch
 from timm.models import get_arch_name
 from torch import Tensor
@@ -23,10 +24,12 @@ CHECKSUM_KEY = "widekernel_sha256"  # in the metadata of a safetensors file
 # Raise it only when an older release would misread a new file. Every earlier version stays readable.
 FORMAT_VERSION = 1
 
+_OPTIONAL = ("multi_label", "imports")
+
 
 @dataclass(frozen=True)
 class Description:
-    """What a checkpoint says about its weights. Only JSON values, and no Python import paths, which could move."""
+    """What a checkpoint says about its weights. Only JSON values, none of which is ever imported."""
 
     task: str
     model_name: str
@@ -34,9 +37,12 @@ class Description:
     class_names: list[str]
     preprocessing: dict[str, Any]  # timm's input_size, mean, std, interpolation, crop_pct and crop_mode
     data: dict[str, Any]  # name, root and batch_size of the data that scored it
+    multi_label: bool = False  # whether each logit stands alone, under a sigmoid
+    imports: list[str] = field(default_factory=list)  # the user's modules that it needs, for an error to name
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        entries = {key: value for key, value in asdict(self).items() if value or key not in _OPTIONAL}
+        return {"format_version": FORMAT_VERSION, **entries}
 
     @classmethod
     def from_dict(cls, entry: Any, path: Path) -> "Description":
@@ -49,7 +55,7 @@ class Description:
                 f"checkpoint {path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
                 "upgrade widekernel"
             )
-        names = [field.name for field in fields(cls)]
+        names = [each.name for each in fields(cls) if each.name in entry or each.name not in _OPTIONAL]
         if missing := [name for name in names if name not in entry]:
             raise InputError(f"checkpoint {path} is damaged: its description lacks {', '.join(missing)}")
         return cls(**{name: entry[name] for name in names})
@@ -95,6 +101,21 @@ class Checkpoint:
             return {key: value for key, value in recorded.items() if key not in ("num_classes", "drop_rate")}
         suits = self.describes(model_name) or self.describes(model_name.replace("replknet3d_", "replknet_"))
         return self.require_description().model_arguments if suits else {}
+
+
+def users_modules(model_name: str, *classes: type) -> list[str]:
+    """Those that register the model and define the classes, unless they come with widekernel."""
+    parts = [*([timm.model_entrypoint(model_name)] if timm.is_model(model_name) else []), *classes]
+    modules = dict.fromkeys(part.__module__ for part in parts)
+    return [module for module in modules if module.partition(".")[0] not in ("timm", "widekernel")]
+
+
+def import_advice(modules: Sequence[str]) -> str:
+    """The end of an error about a name that these modules define."""
+    if "__main__" in modules:
+        return "which the script that trained it defines; import that script with --import FILE.py"
+    flags = " ".join(f"--import {module}" for module in modules)
+    return f"which needs your own code; if you trust it, add {flags} (or imports=[{','.join(map(str, modules))}])"
 
 
 def read_checkpoint(path: str | os.PathLike[str], entry: str | None = None) -> Checkpoint:

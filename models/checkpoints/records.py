@@ -1,11 +1,11 @@
 """timm's weight records: writes those of our image models, and reads any model's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
-from timm.models import PretrainedCfg, get_pretrained_cfg
+from timm.models import PretrainedCfg, get_arch_name, get_pretrained_cfg
 from torch import nn
 
 from ... import moves
@@ -33,6 +33,19 @@ def find_record(name: str) -> PretrainedCfg | None:
         raise UnavailableError(str(error)) from error
 
 
+def complete_interface(model: Any, name: str, num_classes: int | None) -> nn.Module:
+    """Give a plain module that is registered with timm the record and the class count that timm's own have."""
+    if not hasattr(model, "pretrained_cfg"):
+        layers = [(key, each) for key, each in model.named_modules() if isinstance(each, nn.Linear | nn.Conv2d)]
+        heads = [key for key, layer in layers if len(layer.weight) == (num_classes or len(layers[-1][1].weight))]
+        record = find_record(name) or PretrainedCfg(architecture=get_arch_name(name))
+        model.pretrained_cfg = record.to_dict()
+        model.pretrained_cfg["classifier"] = record.classifier or (heads[-1] if heads else None)
+        if not hasattr(model, "num_classes"):
+            model.num_classes = num_classes or (len(layers[-1][1].weight) if layers else 0)
+    return model
+
+
 def layer_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     """A timm weight record names one layer, several or none."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
@@ -43,7 +56,7 @@ def first_layers(name: str) -> tuple[str, ...]:
     return layer_names(record.first_conv if record else None)
 
 
-def size_arguments(name: str, image_size: int | None) -> dict[str, Any]:
+def size_arguments(name: str, image_size: int | Sequence[int] | None) -> dict[str, Any]:
     """A model that takes one size only, as most vision transformers do, has to be built for it."""
     record = find_record(name)
     return {"img_size": image_size} if image_size and record and record.fixed_input_size else {}

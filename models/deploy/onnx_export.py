@@ -76,7 +76,8 @@ def _checked_graph(
 
     graph = _trace(merged, classifier.random_input(2, traced_size), any_resolution)
     description = classifier.description
-    facts = {"class_names": description.class_names, "preprocessing": description.preprocessing}
+    facts: dict[str, Any] = {"class_names": description.class_names, "preprocessing": description.preprocessing}
+    facts |= {"multi_label": True} if description.multi_label else {}
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in facts.items()})
     content = graph.SerializeToString()
     inputs = [classifier.random_input(batch, size) for batch, size in trials]

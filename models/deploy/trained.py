@@ -8,10 +8,11 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ..checkpoints.checkpoint import Checkpoint, Description, read_checkpoint
+from ..checkpoints.checkpoint import Checkpoint, Description, read_checkpoint, users_modules
 from ..checkpoints.records import first_layers, image_preprocessing, imagenet_class_names, size_arguments
 from ..factory import create_model
 from ..image.classifier import classifier_heads
@@ -44,7 +45,7 @@ def load_classifier(
     model_name: str | None = None,
     *,
     class_names: Sequence[str] | None = None,
-    image_size: int | None = None,
+    image_size: int | Sequence[int] | None = None,
     untrained: bool = False,
 ) -> TrainedClassifier:
     """Open a classifier on the CPU. None of its layers has random weights, unless `untrained` asks for that.
@@ -58,7 +59,7 @@ def load_classifier(
     """
     checkpoint = None
     if isinstance(source, Checkpoint) or not names_a_model(source):
-        checkpoint = source if isinstance(source, Checkpoint) else _read(Path(source))
+        checkpoint = source if isinstance(source, Checkpoint) else read_weights(Path(source))
         name = _name_in(checkpoint, model_name)
     elif model_name:
         raise InputError(f"--model names the model in a weight file, and there is no file {source}")
@@ -74,7 +75,7 @@ def load_classifier(
         model: Any = create_model(name, checkpoint is None and not untrained, checkpoint, **arguments).eval()
     except (TypeError, AssertionError) as error:  # how timm refuses arguments
         raise InputError(f"cannot build {name} with {arguments}: {error}") from error
-    if checkpoint and not _holds_classifier(checkpoint, model):
+    if checkpoint and not recorded and not _holds_classifier(checkpoint, model):
         raise InputError(f"checkpoint {checkpoint.path} has no classifier layer; fine-tune it on your classes first")
 
     description = recorded or _describe(name, arguments, model)
@@ -83,12 +84,13 @@ def load_classifier(
             raise InputError(f"got {len(class_names)} class names for the {model.num_classes} classes of {name}")
         description = replace(description, class_names=list(class_names))
     if image_size:
+        height, width = to_2tuple(image_size)
         *other_axes, _, _ = description.preprocessing["input_size"]
-        resized = description.preprocessing | {"input_size": [*other_axes, image_size, image_size]}
+        resized = description.preprocessing | {"input_size": [*other_axes, height, width]}
         description = replace(description, preprocessing=resized)
     classifier = TrainedClassifier(model, description)
-    if image_size and (refusal := size_refusal(classifier, (image_size, image_size))):
-        raise InputError(f"{name} does not take images of {image_size}x{image_size}: {refusal}")
+    if image_size and (refusal := size_refusal(classifier, (height, width))):
+        raise InputError(f"{name} does not take images of {height}x{width}: {refusal}")
     return classifier
 
 
@@ -109,7 +111,7 @@ def size_refusal(classifier: TrainedClassifier, size: Sequence[int]) -> str | No
     return None
 
 
-def _read(path: Path) -> Checkpoint:
+def read_weights(path: Path) -> Checkpoint:
     if path.suffix == ".onnx":
         raise InputError(f"{path} is for an ONNX runtime; name the checkpoint or the .safetensors export")
     try:
@@ -133,7 +135,7 @@ def _name_in(checkpoint: Checkpoint, model_name: str | None) -> str:
     return checkpoint.description.model_name
 
 
-def _arguments_for(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> dict[str, Any]:
+def _arguments_for(name: str, checkpoint: Checkpoint | None, image_size: int | Sequence[int] | None) -> dict[str, Any]:
     """What a model needs to be told when no description does it."""
     arguments = size_arguments(name, image_size)
     for layer in first_layers(name):
@@ -171,6 +173,7 @@ def _describe(name: str, arguments: dict[str, Any], model: Any) -> Description:
         class_names=_default_class_names(model),
         preprocessing=(clip_preprocessing if clips else image_preprocessing)(model, arguments.get("in_chans")),
         data={"name": "video_folder" if clips else "folder", "root": None, "batch_size": 8 if clips else 32},
+        imports=users_modules(name),
     )
 
 

@@ -235,7 +235,9 @@ def initialise(layer: nn.Conv2d | nn.Linear) -> None:
 
 
 def classifier_heads(model: Any) -> tuple[nn.Module, ...]:
-    """Of any timm model. A distilled one has two."""
+    """Of any timm model. A distilled one has two. A plain module has those that its record names."""
+    if not hasattr(model, "get_classifier"):
+        return tuple(map(model.get_submodule, layer_names(getattr(model, "pretrained_cfg", {}).get("classifier"))))
     heads = model.get_classifier()
     return heads if isinstance(heads, tuple) else (heads,)
 

@@ -2,12 +2,17 @@ import gzip
 import multiprocessing
 import signal
 import struct
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
+import timm
 import torch
 from widekernel.cli.main import main
 from widekernel.media.image.idx import read_idx
 from widekernel.training.data.image.fashion_mnist import SAMPLE_FOLDER
+from widekernel.training.tasks.registry import DEFINED
 
 
 @pytest.fixture(scope="session")
@@ -73,3 +78,28 @@ def refusal(capsys):
         return line
 
     return run
+
+
+@pytest.fixture
+def write(monkeypatch):
+    """Writes a user's file. Afterwards its module, with its models and tasks, is forgotten."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    modules = []
+
+    def write_file(name, text):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text), "utf-8")
+        modules.append(Path(name).stem if name.endswith(".py") else "")
+
+    def forget():
+        for module in filter(None, modules):
+            sys.modules.pop(module, None)
+            for model in timm.list_models(module=module):
+                timm.models._registry._model_entrypoints.pop(model)
+            timm.models._registry._module_to_models.pop(module, None)
+            for task in [name for name in DEFINED if name.startswith(f"{module}.")]:
+                del DEFINED[task]
+
+    write_file.forget = forget
+    yield write_file
+    forget()

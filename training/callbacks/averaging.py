@@ -20,6 +20,7 @@ class WeightAverage(Callback):
     def __init__(self, decay: float) -> None:
         self.decay = decay
         self.average: dict[str, torch.Tensor] = {}
+        self._pairs: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []  # empty during a sanity check
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Task)

@@ -36,6 +36,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 f"the weights hold NaN at step {checkpoint['global_step']}; no checkpoint was changed. "
                 "Try a lower optimizer.lr"
             )
+        Path(path).parent.mkdir(parents=True, exist_ok=True)  # for a callback of the user's
         with atomic_write(Path(path)) as file:
             torch.save(checkpoint, file)
 
@@ -44,16 +45,26 @@ class KeepBestAndLast(Checkpoint):
     """Saves after each validation, and at time intervals. Unlike with ModelCheckpoint, the folder may move.
 
     After a signal to `stop`, it saves at the next step or validation batch, and raises `Stopped`.
+
+    Args:
+        finish_validation: Do not stop within a validation. Other callbacks would never see its scores.
     """
 
     def __init__(
-        self, folder: RunFolder, progress: Progress, average: WeightAverage | None, stop: StopRequest | None = None
+        self,
+        folder: RunFolder,
+        progress: Progress,
+        average: WeightAverage | None,
+        stop: StopRequest | None = None,
+        finish_validation: bool = False,
     ) -> None:
         self.folder = folder
         self.progress = progress
         self.average = average
         self.best: dict[str, float] = {}
         self.stop = stop or StopRequest(deferred=True)
+        self.finish_validation = finish_validation
+        self.ended_unvalidated = False  # whether the latest weights still lack a score
         self._validated = False
         self._validating = False
         self._has_last = False
@@ -66,7 +77,8 @@ class KeepBestAndLast(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
         # Gradients are not saved, and a checkpoint after an epoch's last step has to wait for its validation.
-        if not self.progress.stepped or trainer.is_last_batch or trainer.should_stop:
+        self.ended_unvalidated = True
+        if not self.progress.stepped or self.progress.validates_next(trainer):
             return
         stopping = self.stop.agreed(trainer)
         if stopping or (trainer.global_step % self.progress.config.log_every_n_steps == 0 and self._is_due(trainer)):
@@ -75,7 +87,7 @@ class KeepBestAndLast(Checkpoint):
             raise self._stopped(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validating = True
+        self._validating = not trainer.sanity_checking
 
     def on_validation_batch_end(
         self,
@@ -88,21 +100,33 @@ class KeepBestAndLast(Checkpoint):
     ) -> None:
         assert isinstance(pl_module, Task)
         loaders = pl_module.loaders
-        on_every_rank = len(loaders.validation_set) // (loaders.config.validation_batch_size * trainer.world_size)
-        if batch_idx < on_every_rank and self.stop.agreed(trainer):
+        on_every_rank = loaders.validation_samples // (loaders.config.validation_batch_size * trainer.world_size)
+        if self._validating and not self.finish_validation and batch_idx < on_every_rank and self.stop.agreed(trainer):
             with self._swapped():  # which puts the trained weights back
                 self._save_last(trainer)
             raise self._stopped(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validating, self._validated = False, True
+        if trainer.sanity_checking:
+            return
+        self._validating, self._validated, self.ended_unvalidated = False, True, False
+        if not (trainer.is_last_batch or trainer.should_stop) and self.progress.stepped:
+            self._save(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Task)
-        if self._validated:
-            score, step = pl_module.scores[pl_module.monitor], trainer.global_step
-            logger.debug("epoch %d, step %d: %s %.4f", trainer.current_epoch, step, pl_module.monitor, score)
-            if not self.best or score >= self.best["score"]:
+        self._save(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.ended_unvalidated:  # as when a callback stops an epoch that is not validated
+            self._validating = True
+            self._save_last(trainer)
+
+    def _save(self, trainer: Trainer, task: LightningModule) -> None:
+        assert isinstance(task, Task)
+        if self._validated and not self.ended_unvalidated:
+            score, step = task.scores[task.monitor], trainer.global_step
+            logger.debug("epoch %d, step %d: %s %.4f", trainer.current_epoch, step, task.monitor, score)
+            if not self.best or task.is_as_good(score, self.best["score"]):
                 self.best = {"score": score, "step": step}
                 # A best.ckpt alone cannot be resumed. Beside an older last.ckpt, resuming arrives here again.
                 if not self._has_last:
@@ -153,16 +177,20 @@ def awaits_validation(folder: RunFolder, last: dict[str, Any], max_steps: int) -
     return bool(last.get(UNVALIDATED_KEY)) or (might_write_none and not folder.best_checkpoint.exists())
 
 
-def record_validation(folder: RunFolder, score: float) -> None:
-    """Bring both checkpoints to where a validation of last.ckpt with this score would have left them."""
+def record_validation(folder: RunFolder, score: float, task: Task) -> dict[str, float]:
+    """Bring both checkpoints to where a validation of last.ckpt with this score would have left them.
+
+    Returns the best score and its step.
+    """
     last = torch.load(folder.last_checkpoint, map_location="cpu", weights_only=True)
     best, step = _best_of(last), last["global_step"]
-    if not best or score >= best["score"] or not folder.best_checkpoint.exists():
+    if not best or task.is_as_good(score, best["score"]) or not folder.best_checkpoint.exists():
         last["callbacks"][KeepBestAndLast.__name__] = {"score": score, "step": step}
         kept = {key: last[key] for key in ("epoch", "global_step", DESCRIPTION_KEY)}
         AtomicCheckpointIO().save_checkpoint(kept | {"state_dict": unwrap(last)}, folder.best_checkpoint)
     last.pop(UNVALIDATED_KEY, None)
     AtomicCheckpointIO().save_checkpoint(last, folder.last_checkpoint)
+    return _best_of(last)
 
 
 def _best_of(last: dict[str, Any]) -> dict[str, float]:

@@ -5,12 +5,13 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ...errors import InputError
 
 BACKENDS = ("auto", "custom", "cudnn", "torch")  # `ops.BACKENDS`, whose import would load PyTorch
+EXTRA = "extra"  # the field in which a section keeps the keys that it does not know
 
 
 def require(valid: bool, key: str, expected: str, value: object) -> None:
@@ -56,8 +57,8 @@ class ModelConfig(WeightsConfig):
 class LoaderConfig:
     """The `data` keys that every task has. Each task adds its own in a subclass."""
 
-    # Taken literally and made absolute. From the command line, they arrive after `__post_init__`.
-    path_keys: ClassVar[tuple[str, ...]] = ("root",)
+    path_keys: ClassVar[tuple[str, ...]] = ("root",)  # taken literally, and made absolute
+    built_keys: ClassVar[tuple[str, ...]] = ()  # they name code to run, so a checkpoint never supplies them
     aliases: ClassVar[dict[str, str]] = {}  # this task's counterparts of other tasks' `data` files
 
     name: str  # that of its file in configs/data
@@ -86,11 +87,12 @@ class AugmentationConfig:
     flip_probability: float
     erase_probability: float
     preload: bool
+    vertical_flip_probability: float = 0.0
 
     def __post_init__(self) -> None:
         for key in ("mixup", "cutmix", "shift"):
             require(0 <= getattr(self, key) < math.inf, f"augmentation.{key}", "0 or more", getattr(self, key))
-        for key in ("flip_probability", "erase_probability"):
+        for key in ("flip_probability", "vertical_flip_probability", "erase_probability"):
             require(0 <= getattr(self, key) <= 1, f"augmentation.{key}", "in [0, 1]", getattr(self, key))
 
 
@@ -104,6 +106,12 @@ class OptimizerConfig:
     layer_decay: float | None
     ema_decay: float | None
     new_tap_rate: float = 0.03
+    momentum: float | None = None
+    betas: list[float] | None = None
+    schedule: str = "cosine"
+    schedule_arguments: dict[str, Any] = field(default_factory=dict)
+    auxiliary_weight: float = 0.4
+    extra: dict[str, Any] = field(default_factory=dict)  # for the optimizer's constructor
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "optimizer.lr", "positive", self.lr)
@@ -115,11 +123,15 @@ class OptimizerConfig:
         layers, average = self.layer_decay, self.ema_decay
         require(layers is None or 0 < layers <= 1, "optimizer.layer_decay", "in (0, 1] or null", layers)
         require(average is None or 0 < average < 1, "optimizer.ema_decay", "in (0, 1) or null", average)
+        require(self.momentum is None or 0 <= self.momentum < 1, "optimizer.momentum", "in [0, 1)", self.momentum)
+        require(all(0 <= beta < 1 for beta in self.betas or ()), "optimizer.betas", "in [0, 1)", self.betas)
+        require(0 <= self.auxiliary_weight < math.inf, "optimizer.auxiliary_weight", "0 or more", self.auxiliary_weight)
 
 
 @dataclass
 class LoggerConfig:
-    tensorboard: bool
+    tensorboard: bool = False
+    extra: dict[str, Any] = field(default_factory=dict)  # loggers, each with a _target_
 
 
 @dataclass
@@ -131,6 +143,7 @@ class TrainerConfig:
     num_nodes: int
     precision: str
     enable_progress_bar: bool
+    extra: dict[str, Any] = field(default_factory=dict, kw_only=True)  # for Lightning's Trainer
 
     def __post_init__(self) -> None:
         require(self.devices > 0 or self.devices == -1, "trainer.devices", "positive, or -1 for all", self.devices)
@@ -171,6 +184,10 @@ class FitConfig(TrainerConfig):
     def syncs_batchnorm(self) -> bool:
         return self.sync_batchnorm and self.ranks > 1
 
+    @property
+    def saves_checkpoints(self) -> bool:
+        return bool(self.extra.get("enable_checkpointing") is not False and not self.extra.get("fast_dev_run"))
+
 
 @dataclass
 class JobConfig:
@@ -179,6 +196,8 @@ class JobConfig:
     trainer: TrainerConfig
     backend: str
     output_dir: str | None
+    imports: list[str] = field(default_factory=list, kw_only=True)
+    extra: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the user's own keys
 
     def __post_init__(self) -> None:
         require(self.backend in BACKENDS, "backend", f"one of {', '.join(BACKENDS)}", self.backend)
@@ -193,10 +212,13 @@ class TrainConfig(JobConfig):
     seed: int
     resume: bool
     augmentation: AugmentationConfig | None = None  # classifiers only
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    monitor: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 <= self.seed < 2**32, "seed", "in [0, 2**32)", self.seed)
+        self.monitor = self.monitor and self.monitor.removeprefix("val/")
 
 
 @dataclass

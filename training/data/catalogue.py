@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL.Image import Image
@@ -20,7 +20,7 @@ from ...media.image.images import UnreadableImage, is_image, read_image
 from .label_checks import respellings, warn_of_odd_classes
 from .labelled import LabelledImages, Splits
 from .problems import first_few, nothing_left, report_unreadable
-from .splitting import Purpose, hold_out
+from .splitting import HELD_OUT_FRACTION, Purpose, hold_out
 
 logger = logging.getLogger(__name__)
 
@@ -98,8 +98,14 @@ class StoredImages:
     def __getitem__(self, index: int) -> tuple[Image, int]:
         return self.read(index)
 
+    def label(self, index: int) -> Any:
+        return int(self.labels[index])
+
+    def name(self, index: int) -> str:
+        return f"{member} in {self.paths[index]}" if (member := self.members[index]) else self.paths[index]
+
     def read(self, index: int, sufficient_side: int | None = None) -> tuple[Image, int]:
-        label, path, member = int(self.labels[index]), self.paths[index], self.members[index]
+        label, path, member = self.label(index), self.paths[index], self.members[index]
         if not member:
             return read_image(path, None, sufficient_side), label
         try:
@@ -121,6 +127,7 @@ def make_splits(
     purpose: Purpose,
     class_names: Sequence[str] | None,
     store: Callable[[Sequence[Entry], Mapping[str, int]], LabelledImages] = StoredImages,
+    val_fraction: float = HELD_OUT_FRACTION,
 ) -> Splits:
     """Labels are matched to `class_names` by name. Without them, the data's own classes are numbered in order."""
     root, problems, samples = catalogue.root, catalogue.problems, catalogue.medium.plural
@@ -142,11 +149,13 @@ def make_splits(
     if purpose == "train":
         warn_of_odd_classes(names, len(train) + len(validation or ()))
 
+    if validation is not None and purpose == "train" and val_fraction != HELD_OUT_FRACTION:
+        logger.warning("data.val_fraction has no effect, since %s has a validation split", root)
     if validation is None and purpose == "score":
         logger.info("%s has no validation split: scoring all of it", root)
         validation = train
     elif validation is None:
-        train, validation = _hold_out(train, root, samples)
+        train, validation = _hold_out(train, root, samples, val_fraction)
     if not validation:
         raise nothing_left(f"data.root {root} has no validation {samples}", problems)
     if purpose == "train":
@@ -158,7 +167,7 @@ def make_splits(
     return Splits(trained, store(validation, numbers), names, problems)
 
 
-def _hold_out(entries: list[Entry], root: Path, samples: str) -> tuple[list[Entry], list[Entry]]:
+def _hold_out(entries: list[Entry], root: Path, samples: str, fraction: float) -> tuple[list[Entry], list[Entry]]:
     by_class: dict[str, list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
         by_class[entry.label].append(index)
@@ -166,12 +175,12 @@ def _hold_out(entries: list[Entry], root: Path, samples: str) -> tuple[list[Entr
     for indices in by_class.values():
         # By file name alone, so that moving the data does not change the split.
         names = [entries[index].member or os.path.basename(entries[index].path) for index in indices]
-        held.update(indices[position] for position in hold_out(names))
+        held.update(indices[position] for position in hold_out(names, fraction))
     if not held:
         raise InputError(f"data.root {root} has no validation split, and no class with two {samples} to make one from")
     logger.info(
-        "%s has no validation split: holding out a tenth of each class (%d of %d %s), with a fixed seed",
-        *(root, len(held), len(entries), samples),
+        "%s has no validation split: holding out %s of each class (%d of %d %s), with a fixed seed",
+        *(root, "a tenth" if fraction == 0.1 else f"{100 * fraction:g}%", len(held), len(entries), samples),
     )
     return [entry for index, entry in enumerate(entries) if index not in held], [entries[i] for i in sorted(held)]
 

@@ -4,7 +4,7 @@ import csv
 import io
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -36,6 +36,7 @@ class Row:
     label: str
     split: str | None
     has_label_cell: bool = False
+    label_cells: tuple[str, ...] = ()  # as typed: the label, and those of `more_columns`
 
 
 class _Record(NamedTuple):
@@ -84,6 +85,7 @@ def parse_list(
     medium: Medium = IMAGES,
     path_column: str | None = None,
     folder: str | None = None,
+    more_columns: Sequence[str] = (),
 ) -> list[Row]:
     """`folder` is where the paths start, if not beside the list. In a list of nothing but paths, no row has a label."""
     text, files = read_text(path), ListedFiles(folder or str(path.parent), medium)
@@ -120,7 +122,8 @@ def parse_list(
         label = _label_column(columns, [column for column in free if column != split])
 
     taken = {role: at for role, at in (("paths", file), ("labels", label), ("splits", split)) if at is not None}
-    if short := next((record for record in body if record.width <= max(taken.values())), None):
+    more = [columns.chosen("label", name) for name in more_columns]
+    if short := next((record for record in body if record.width <= max([*taken.values(), *more])), None):
         raise InputError(
             f"{path}, line {short.line} has {short.width} cell(s) where other rows have {columns.count}: "
             "check its separators, or remove it if it is a note"
@@ -133,6 +136,7 @@ def parse_list(
             "" if record(label) in _NO_LABEL else class_name(record(label)),
             None if split is None else record(split).casefold(),
             label is not None,
+            tuple(record(column) for column in (label, *more)),
         )
         for record in body
     ]

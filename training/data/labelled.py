@@ -13,6 +13,12 @@ class LabelledImages(Protocol):
         """A PIL image, or for video a `Video`, and its class."""
 
 
+def sample_name(samples: Any, index: int) -> str:
+    """Its file, or its index if it has none."""
+    name = getattr(samples, "name", None)
+    return str(name(index) if callable(name) else index)
+
+
 @dataclass(frozen=True)
 class Splits:
     train: LabelledImages  # may be empty when read for evaluation

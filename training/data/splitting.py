@@ -44,12 +44,12 @@ def find_split_folders(root: Path) -> tuple[Path | None, Path | None]:
     return train, validation
 
 
-def hold_out(names: Sequence[str]) -> set[int]:
-    """The positions of a tenth of the names, and of at least one in two or more.
+def hold_out(names: Sequence[str], fraction: float = HELD_OUT_FRACTION) -> set[int]:
+    """The positions of that fraction of the names. Of two or more, at least one is held out and one is left.
 
     The draw is a hash of each name, so it is the same for any seed, order and machine.
     """
-    count = max(1, round(len(names) * HELD_OUT_FRACTION)) if len(names) > 1 else 0
+    count = min(max(1, round(len(names) * fraction)), len(names) - 1) if len(names) > 1 else 0
     draws = [hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest() for name in names]
     return set(sorted(range(len(names)), key=draws.__getitem__)[:count])
 

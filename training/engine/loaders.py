@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from ...errors import InputError
 from ...media.terminal import printable
 from ...ops import torch_internals
-from ..config.schema import LoaderConfig
+from ..config.schema import LoaderConfig, TrainerConfig, require
 from ..errors import USER_ERRORS
 from .seeding import seed_batch, seed_host
 from .stopping import shield_worker, signals_held
@@ -33,7 +34,11 @@ Draws = np.ndarray  # one row for each sample of a batch: its index and its seed
 class Samples(Protocol):
     """A data set. `__getitem__` may draw from the global generators of Python, NumPy and PyTorch.
 
+    It may also have:
+        name: A method that gives a sample's file, from its index.
+
     Training samples may also have:
+        weights: How often each is drawn, relative to the others. An epoch then repeats some and omits others.
         period: The number of samples after which they repeat. Training preloads those.
         finish: A method that completes each batch once it is on the device.
     """
@@ -47,16 +52,48 @@ class UnreadableSample(InputError):
     """A data set raises this, with the file's name, for a sample that the run can skip."""
 
 
+class BatchLimits(NamedTuple):
+    """Lightning's arguments that shorten a pass: each a number of batches, or a fraction."""
+
+    train: float = 1.0
+    validation: float = 1.0
+    repeat: bool = False  # the first epoch's batches
+
+    @classmethod
+    def of(cls, config: TrainerConfig) -> "BatchLimits":
+        def limit(key: str) -> Any:
+            value = config.extra.get(key)
+            valid = value is None or (isinstance(value, int | float) and value >= 0 and (value <= 1 or value % 1 == 0))
+            require(valid, f"trainer.{key}", "a number of batches, or a fraction", value)
+            return value
+
+        require(limit("limit_train_batches") != 0, "trainer.limit_train_batches", "positive", 0)
+        if both := limit("overfit_batches") or limit("fast_dev_run"):
+            return cls(both, both, repeat=True)
+        return cls(limit("limit_train_batches") or 1.0, limit("limit_val_batches") or 1.0)
+
+
+def limited(batches: int, limit: float) -> int:
+    return max(1, int(batches * limit)) if isinstance(limit, float) and limit <= 1 else min(batches, int(limit))
+
+
 def training_batch_count(samples: int, batch_size: int, ranks: int) -> int:
     """BatchNorm cannot train on one value per channel, so a last batch that leaves a rank one sample is dropped."""
     whole, rest = divmod(samples, batch_size * ranks)
     return max(1, whole + (rest >= 2 * ranks))
 
 
-def training_draws(samples: int, batch_size: int, seed: int, epoch: int, rank: int, ranks: int) -> list[Draws]:
+def training_draws(
+    samples: int, batch_size: int, seed: int, epoch: int, rank: int, ranks: int, weights: np.ndarray | None = None
+) -> list[Draws]:
     """One rank's batches. Together the ranks see what one would see at their combined batch size."""
     generator = np.random.default_rng([seed, epoch])
-    order = np.resize(generator.permutation(samples), max(samples, 2 * ranks))  # tiny data is drawn again
+    order = (
+        generator.permutation(samples)
+        if weights is None
+        else generator.choice(samples, samples, p=weights / weights.sum())
+    )
+    order = np.resize(order, max(samples, 2 * ranks))  # tiny data is drawn again
     draws = np.stack([order, generator.integers(2**32, size=len(order))], axis=1)
     size = batch_size * ranks
     count = training_batch_count(samples, batch_size, ranks)
@@ -80,19 +117,19 @@ def automatic_workers(device: torch.device, local_ranks: int) -> int:
 
 
 class _BatchReader(Dataset[Any]):
-    """Runs in the workers. Returns a batch and why any samples are not in it."""
+    """Runs in the workers. Returns a batch, the indices drawn for it, and why any samples are not in it."""
 
     def __init__(self, samples: Samples, replace_unreadable: bool) -> None:
         self.samples = samples
         self.replace_unreadable = replace_unreadable
 
-    def __getitem__(self, draws: Draws) -> tuple[Batch, list[str]] | Exception:
+    def __getitem__(self, draws: Draws) -> tuple[Batch, list[int], list[str]] | Exception:
         unreadable: list[str] = []
         try:
-            read = [sample for index, seed in draws.tolist() for sample in self._read(index, seed, unreadable)]
+            read = [(index, each) for index, seed in draws.tolist() for each in self._read(index, seed, unreadable)]
         except USER_ERRORS as error:  # raised in a worker, its message would gain a traceback
             return error
-        return default_collate(read) if read else [], unreadable
+        return default_collate([each for _, each in read]) if read else [], [index for index, _ in read], unreadable
 
     def _read(self, index: int, seed: int, unreadable: list[str]) -> list[Any]:
         count = len(self.samples)
@@ -133,7 +170,13 @@ class Loaders(LightningDataModule):
     """
 
     def __init__(
-        self, train: Samples | None, validation: Samples, config: LoaderConfig, seed: int = 0, preload: bool = False
+        self,
+        train: Samples | None,
+        validation: Samples,
+        config: LoaderConfig,
+        seed: int = 0,
+        preload: bool = False,
+        limits: BatchLimits | None = None,
     ) -> None:
         super().__init__()
         for split, samples in (("training", train), ("validation", validation)):
@@ -145,9 +188,11 @@ class Loaders(LightningDataModule):
         self.validation_set = validation
         self.config = config
         self.seed = seed
+        self.limits = limits or BatchLimits()
         self.period: int | None = getattr(train, "period", None)
         self.preload = preload or self.period is not None
         self.epoch, self.batch = 0, 0  # of the next training batch
+        self.validation_indices: list[int] = []  # of the latest validation batch
         self.unreadable: set[str] = set()
         self._loaders: dict[bool, DataLoader] = {}
         self._preloaded: Batch = None
@@ -155,7 +200,15 @@ class Loaders(LightningDataModule):
     @property
     def batches_per_epoch(self) -> int:
         assert self.trainer is not None and self.train_set is not None
-        return training_batch_count(len(self.train_set), self.config.batch_size, self.trainer.world_size)
+        batches = training_batch_count(len(self.train_set), self.config.batch_size, self.trainer.world_size)
+        return limited(batches, self.limits.train)
+
+    @property
+    def validation_samples(self) -> int:
+        """How many of them are scored, over all ranks."""
+        assert self.trainer is not None
+        samples, size = len(self.validation_set), self.config.validation_batch_size * self.trainer.world_size
+        return min(samples, size * limited(math.ceil(samples / size), self.limits.validation))
 
     def train_dataloader(self) -> _Pass:
         """What is left of the current epoch."""
@@ -164,7 +217,7 @@ class Loaders(LightningDataModule):
     def val_dataloader(self) -> _Pass:
         assert self.trainer is not None
         shard = self.trainer.global_rank, self.trainer.world_size
-        plan = ordered_draws(len(self.validation_set), self.config.validation_batch_size, *shard)
+        plan = ordered_draws(self.validation_samples, self.config.validation_batch_size, *shard)
         return _Pass(len(plan), lambda: self._read(plan, training=False))
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
@@ -191,9 +244,10 @@ class Loaders(LightningDataModule):
     def _training_batches(self) -> Iterator[Batch]:
         assert self.trainer is not None and self.train_set is not None
         rank, device = self.trainer.global_rank, self.trainer.strategy.root_device
-        plan = training_draws(
-            len(self.train_set), self.config.batch_size, self.seed, self.epoch, rank, self.trainer.world_size
-        )
+        samples, weights = len(self.train_set), getattr(self.train_set, "weights", None)
+        epoch, ranks = 0 if self.limits.repeat else self.epoch, self.trainer.world_size
+        plan = training_draws(samples, self.config.batch_size, self.seed, epoch, rank, ranks, weights)
+        plan = plan[: self.batches_per_epoch]
         rest = plan[self.batch :]
         batches = self._pick(rest, device) if self.preload else self._read(rest, training=True)
         for _, batch in zip(rest, batches, strict=True):
@@ -229,7 +283,9 @@ class Loaders(LightningDataModule):
         for result in results:
             if isinstance(result, Exception):
                 raise result
-            batch, unreadable = result
+            batch, indices, unreadable = result
+            if not training:
+                self.validation_indices = indices
             self.note_unreadable(unreadable)
             yield batch
 

@@ -2,7 +2,7 @@
 
 import pickle
 import shlex
-from dataclasses import asdict
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from lightning import Callback, LightningModule, Trainer
 from ...errors import InputError
 from ...media.files.text import read_text
 from ...models import Checkpoint, Description, read_checkpoint
-from ..config.overrides import flatten, is_path_key
+from ..config.overrides import flatten, is_path_key, to_dict
 from ..config.schema import TrainConfig
 from .loaders import Loaders
 from .ranks import gather
@@ -22,6 +22,8 @@ from .run_folder import RunFolder
 # Paths, where the run executes and how long it lasts may change. So may the rate, to get past a divergence.
 _MAY_CHANGE = (
     "backend",
+    "callbacks.",
+    "imports",
     "data.num_workers",
     "logger.",
     "model.grad_checkpointing",
@@ -30,7 +32,9 @@ _MAY_CHANGE = (
     "trainer.",
 )
 # These decide which samples make a step, and so what the saved place in the run means.
-_BATCH_LAYOUT = ("trainer.accumulate_grad_batches", "trainer.devices", "trainer.num_nodes")
+_LIMITS = ("trainer.limit_train_batches", "trainer.overfit_batches")
+_BATCH_LAYOUT = ("trainer.accumulate_grad_batches", "trainer.devices", "trainer.num_nodes", *_LIMITS)
+_OPEN = ("model.arguments.", "optimizer.schedule_arguments.", "data.train.", "data.val.", "data.class_weights")
 _IN_EVERY_RUN = {"model.name", "data.name", "optimizer.name", "trainer.max_epochs", "backend", "resume"}
 _OTHER_DATA = "restore the data, or start a new run in another output_dir with model.checkpoint=FILE"
 
@@ -41,6 +45,8 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
         return None
     if config.output_dir is None:
         raise InputError("resume=true needs output_dir, the folder of the run to continue")
+    if not config.trainer.saves_checkpoints:
+        raise InputError("resume=true needs checkpoints, which fast_dev_run and enable_checkpointing=false turn off")
     folder = RunFolder(Path(config.output_dir))
     saved = _saved_settings(folder)
     if not folder.last_checkpoint.exists():
@@ -48,7 +54,8 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
             raise FileNotFoundError(
                 f"cannot resume without {folder.last_checkpoint}; restore it, or {_start_from(folder.best_checkpoint)}"
             )
-        if found := next((path for path in folder.results if path.exists()), None):
+        kept = folder.results if saved else (*folder.results, folder.curves)
+        if found := next((path for path in kept if path.exists()), None):
             raise FileNotFoundError(
                 f"cannot resume without {folder.last_checkpoint}, and a new run would replace {found}; "
                 "choose another output_dir"
@@ -60,18 +67,38 @@ def checkpoint_to_resume(config: TrainConfig) -> Path | None:
             f"or {_start_from(folder.last_checkpoint)}"
         )
 
-    given = flatten(asdict(config))
-    # Skip keys that the run's release lacked. An added or removed constructor argument is a difference.
-    keys = [key for key in saved | given if (key in saved and key in given) or key.startswith("model.arguments.")]
+    given = flatten(to_dict(config))
+    defaults = _defaults_of(config)
+    del defaults["optimizer.new_tap_rate"]  # release 0.1.0 trained as with 1
+    saved = defaults | saved
+    # Skip keys that the run's release lacked. An argument that is added or removed is a difference.
+    arguments = (*_OPEN, *_LIMITS, *(f"optimizer.{key}" for key in config.optimizer.extra))
+    removed = [key for key in saved if key.startswith("optimizer.")]
+    keys = [
+        key for key in saved | given if (key in saved and key in given) or key.startswith(arguments) or key in removed
+    ]
     for key in keys:
-        may_change = (key.startswith(_MAY_CHANGE) or is_path_key(key)) and key not in _BATCH_LAYOUT
-        may_change |= key == "data.label_column" and saved[key] is None  # release 0.1.0 chose among two candidates
+        may_change = key.startswith(_MAY_CHANGE) or is_path_key(key) or key.partition(".")[0] in config.extra
+        may_change &= key not in _BATCH_LAYOUT
+        # Release 0.1.0 chose among two candidates.
+        may_change |= key in ("data.label_column", "data.path_column") and saved[key] is None
         if saved.get(key) != given.get(key) and not may_change:
             raise InputError(
                 f"cannot resume: the run has {key}={saved.get(key)}, but these arguments give {given.get(key)}; "
                 f"repeat the settings in {folder.config}"
             )
     return folder.last_checkpoint
+
+
+def _defaults_of(section: Any, prefix: str = "") -> dict[str, Any]:
+    """A key that came after the first release has a default in its schema, with which earlier runs were made."""
+    defaults: dict[str, Any] = {}
+    for field in fields(section):
+        if is_dataclass(value := getattr(section, field.name)):
+            defaults |= _defaults_of(value, f"{prefix}{field.name}.")
+        elif field.default is not MISSING:
+            defaults[prefix + field.name] = field.default
+    return defaults
 
 
 def _saved_settings(folder: RunFolder) -> dict[str, Any]:
@@ -184,3 +211,6 @@ class KeepPosition(Callback):
             tracker.ready = tracker.started = tracker.processed = tracker.completed = epoch
         steps = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
         steps.ready = steps.completed = checkpoint["global_step"]
+        trainer.fit_loop.epoch_loop._batches_that_stepped = checkpoint[
+            "global_step"
+        ]  # where `self.log` puts its values

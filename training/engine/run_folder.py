@@ -20,10 +20,16 @@ class RunFolder:
         self.metrics = path / "metrics.json"
         self.class_figures = path / "classes.json"
         self.confusion = path / "confusion.png"
+        self.predictions = path / "predictions.csv"
+        self.curves = path / "curves.png"  # a run that diverges draws it too, so it is no sign of a result
+        self.logs = path / "logs"
         self.log = path / "run.log"
         self.best_checkpoint = path / "checkpoints" / "best.ckpt"
         self.last_checkpoint = path / "checkpoints" / "last.ckpt"
-        self.results = (self.metrics, self.class_figures, self.confusion, self.best_checkpoint, self.last_checkpoint)
+        self.results = (
+            *(self.metrics, self.class_figures, self.confusion, self.predictions),
+            *(self.best_checkpoint, self.last_checkpoint),
+        )
 
     @classmethod
     def claim(cls, output_dir: str | None, *, resume: bool = False) -> "RunFolder":
@@ -68,7 +74,7 @@ class RunFolder:
             file.write(f"{json.dumps(metrics, indent=2)}\n".encode())
 
     def _mark_as_taken(self) -> bool:
-        if any(path.exists() for path in self.results):
+        if any(path.exists() for path in (*self.results, self.curves)):
             return False
         try:
             self.config.touch(exist_ok=False)  # atomic, so only one of two simultaneous runs succeeds

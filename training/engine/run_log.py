@@ -20,6 +20,7 @@ _NEEDLESS_WARNINGS = (
     ".*is smaller than the logging interval",
     ".*in eval mode at the start of training",
     ".*`srun` command is available",
+    ".*recommended to use .*sync_dist=True",  # the scores are already those of all ranks
     ".*LeafSpec.* is deprecated",
 )
 
@@ -77,12 +78,18 @@ def run_log(silent: bool = False) -> Iterator[Callable[[Path], None]]:
             held.flush()
 
         lightning = [(logging.getLogger(f"lightning.{part}"), logging.WARNING) for part in ("pytorch", "fabric")]
-        for source, level in ((logger, logging.DEBUG), *lightning):
+        # What the user's own callbacks and profiler have to say.
+        reports = [logging.getLogger(f"lightning.pytorch.{part}") for part in ("callbacks", "profilers")]
+        for source, level in ((logger, logging.DEBUG), *lightning, *((each, logging.INFO) for each in reports)):
             stack.callback(source.setLevel, source.level)
             source.setLevel(level)
-        for handler in (terminal, held):
-            logger.addHandler(handler)
-            stack.callback(logger.removeHandler, handler)
+        for source in (logger, *reports):
+            for handler in (terminal, held):
+                source.addHandler(handler)
+                stack.callback(source.removeHandler, handler)
+        for source in reports:
+            stack.callback(setattr, source, "propagate", source.propagate)
+            source.propagate = False
         stack.enter_context(warnings.catch_warnings())
         for message in _NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)

@@ -1,5 +1,7 @@
 """Settles the `trainer` keys that change only a step's speed, and runs a loss under them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -46,7 +48,7 @@ class FastLoss:
         if compile:
             objective.compile(dynamic=False)
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, *inputs: Tensor) -> Any:
         if len(inputs[0]) != self._batch_size:
             self.make_room()
             return self.objective.forward(*inputs)

@@ -32,6 +32,8 @@ class BatchAugmentation(nn.Module):
         """Mixing turns the labels into probabilities. It does not smooth them."""
         if self.config.flip_probability:
             samples = torch.where(_uniform(samples) < self.config.flip_probability, samples.flip(-1), samples)
+        if chance := self.config.vertical_flip_probability:
+            samples = torch.where(_uniform(samples) < chance, samples.flip(-2), samples)
         if self.config.shift:
             samples = self._shift(self._shift(samples, -2), -1)
         if self.config.erase_probability:

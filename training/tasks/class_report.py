@@ -4,29 +4,52 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...media.files.publishing import atomic_write
+from ...media.files.spreadsheet import write_csv
 from ...media.plots.confusion_matrix import draw_confusion
 from ...media.terminal import printable
+from ..data.labelled import sample_name
 from ..engine.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from .task import Task
 
 logger = logging.getLogger(__name__)
 
 TABLE_ROWS = 20
+_HEADINGS = {"recall": "recall", "precision": "precision", "f1": "f1", "average_precision": "AP"}
 
 
 def report_classes(
     names: Sequence[str], labels: Sequence[int], predicted: Sequence[int], folder: RunFolder | None
 ) -> None:
     counts = Counter(zip(labels, predicted, strict=True))  # sparse: 21,841 classes would need 4 GB as a matrix
-    figures = class_figures(names, counts)
+    report_figures(class_figures(names, counts), folder)
+    if folder:
+        with atomic_write(folder.confusion) as file:
+            draw_confusion(names, counts).save(file, "PNG")
+
+
+def report_figures(figures: list[dict[str, Any]], folder: RunFolder | None) -> None:
     logger.info("%s", _table(figures))
     if folder:
         with atomic_write(folder.class_figures) as file:
             file.write(f"{json.dumps(figures, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
-        with atomic_write(folder.confusion) as file:
-            draw_confusion(names, counts).save(file, "PNG")
+
+
+def write_predictions(
+    task: "Task", folder: RunFolder, labels: Sequence[str], predicted: Sequence[str], confidences: Sequence[float]
+) -> None:
+    """In the data's order, whatever the number of ranks."""
+    scored = sorted(zip(task.sample_indices, labels, predicted, confidences, strict=True))
+    samples = task.loaders.validation_set
+    rows = [(sample_name(samples, at), label, guess, round(sure, 6)) for at, label, guess, sure in scored]
+    text = write_csv([("file", "label", "prediction", "confidence"), *rows])
+    with atomic_write(folder.predictions) as file:
+        # Without the byte order mark, Excel garbles accents.
+        file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
 
 def class_figures(names: Sequence[str], counts: Counter[tuple[int, int]]) -> list[dict[str, Any]]:
@@ -57,9 +80,12 @@ def _table(figures: list[dict[str, Any]]) -> str:
     if len(rows) > TABLE_ROWS:
         lines.append(f"the {TABLE_ROWS} of {len(rows)} classes with the lowest recall:")
         rows = sorted(rows, key=lambda row: row["recall"])[:TABLE_ROWS]
-    width = max(len("class"), *(len(row["class"]) for row in rows))
-    lines.append(f"{'class':<{width}}  samples     recall  precision         f1")
+    width, keys = (
+        max([len("class"), *(len(row["class"]) for row in rows)]),
+        [key for key in _HEADINGS if key in figures[0]],
+    )
+    lines.append(f"{'class':<{width}}  samples" + "".join(f"{_HEADINGS[key]:>11}" for key in keys))
     for row in rows:
-        cells = ("-" if row[key] is None else f"{row[key]:.4f}" for key in ("recall", "precision", "f1"))
+        cells = ("-" if row[key] is None else f"{row[key]:.4f}" for key in keys)
         lines.append(f"{row['class']:<{width}}  {row['samples']:>7}" + "".join(f"{cell:>11}" for cell in cells))
     return "\n".join(lines)

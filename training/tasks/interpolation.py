@@ -81,6 +81,7 @@ def _motion_loss(motions: list[Tensor], truth: Tensor) -> Tensor:
 class Interpolation(Task):
     name = "interpolation"
     monitor = "psnr"
+    score_names = ("psnr", "ssim", "loss")
     data_config = InterpolationData
 
     @classmethod
@@ -136,4 +137,6 @@ class Interpolation(Task):
     def score_batch(self, batch: Batch) -> dict[str, Tensor]:
         with torch.autocast(self.device.type, enabled=False):  # bf16 filters would cost decibels
             first, middle, second = (batch / 255).unbind(1)
-            return frame_scores(self.model(first.to(self.dtype), second.to(self.dtype)).float(), middle)
+            made = self.model(first.to(self.dtype), second.to(self.dtype)).float()
+            losses = [_pixel_loss(*pair) for pair in zip(made.split(1), middle.split(1), strict=True)]
+            return frame_scores(made, middle) | {"loss": torch.stack(losses)}

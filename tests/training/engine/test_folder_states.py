@@ -15,7 +15,15 @@ from widekernel.training.train import train
 
 CONFIG, LAST, BEST, METRICS = "config.yaml", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "metrics.json"
 MAIN_FILES = (CONFIG, LAST, BEST, METRICS)
-OTHER_FILES = ("classes.json", "confusion.png", "run.log", ".lock", "logs/version_0/metrics.csv")
+OTHER_FILES = (
+    "classes.json",
+    "confusion.png",
+    "predictions.csv",
+    "curves.png",
+    "run.log",
+    ".lock",
+    "logs/version_0/metrics.csv",
+)
 ADVICE = ("restore", "choose another", "move it away", "start a new run", "repeat the settings", "give at least")
 
 
@@ -65,7 +73,8 @@ def test_any_choice_of_files(runs, resume, present):
     shutil.copytree(runs / "halfway", "run")
     for file in {*MAIN_FILES, *OTHER_FILES} - present:
         Path("run", file).unlink()
-    nothing_to_lose = not present & {LAST, BEST, METRICS, "classes.json", "confusion.png"}
+    results = {LAST, BEST, METRICS, "classes.json", "confusion.png", "predictions.csv"}
+    nothing_to_lose = not present & results and (CONFIG in present or "curves.png" not in present)
     goes_on = nothing_to_lose or present >= {CONFIG, LAST}
     assert (resume() is None) == goes_on
     if goes_on:

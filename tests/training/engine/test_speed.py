@@ -77,9 +77,9 @@ def test_a_graphed_step_equals_an_eager_one(name):
             torch.manual_seed(seed)
             objective.zero_grad()
             with torch.autocast("cuda", torch.bfloat16), ops.use_backend("custom"):
-                loss = step(images, torch.arange(count, device="cuda") % 5)
+                loss, accuracy = step(images, torch.arange(count, device="cuda") % 5)
             loss.backward()
-            parts = (loss, *objective.buffers()), [parameter.grad for parameter in objective.parameters()]
+            parts = (loss, accuracy, *objective.buffers()), [parameter.grad for parameter in objective.parameters()]
             results.append([torch.cat([each.detach().flatten() for each in part]) for part in parts])
         (state, gradients), (graphed_state, graphed_gradients) = results
         assert relative_error(graphed_state, state) < 1e-5

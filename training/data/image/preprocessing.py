@@ -8,6 +8,7 @@ import torch
 from PIL.Image import Image, fromarray
 from timm.data import create_transform
 from timm.data.transforms import RandomResizedCropAndInterpolation, ResizeKeepRatio
+from timm.layers import to_2tuple
 from torch import Tensor, nn
 from torchvision.transforms.functional import pil_modes_mapping
 from torchvision.transforms.v2.functional import InterpolationMode, pil_to_tensor, resize
@@ -27,8 +28,9 @@ def resolve_preprocessing(model: nn.Module, config: DataConfig, in_chans: int | 
     channels, height, width = own["input_size"]
     if channels not in _PILLOW_MODES:
         raise InputError(f"in_chans must be 1 (grey) or 3 (RGB) to train on images, got {channels}")
+    height, width = to_2tuple(config.image_size) if config.image_size else (height, width)
     return own | {
-        "input_size": [channels, config.image_size or height, config.image_size or width],
+        "input_size": [channels, height, width],
         "crop_pct": config.crop_pct or own["crop_pct"],
     }
 
@@ -56,8 +58,9 @@ class Preprocess:
             **preprocessing,
             is_training=True,
             scale=(area, 1.0),
-            ratio=(ratio, 1 / ratio),
+            ratio=(ratio * size[1] / size[0], size[1] / size[0] / ratio),
             hflip=augment.flip_probability,
+            vflip=augment.vertical_flip_probability,
             color_jitter=augment.color_jitter or None,  # type: ignore[arg-type]
             auto_augment=augment.auto_augment,
             normalize=False,

@@ -34,6 +34,7 @@ class ClipDataConfig(LabelledDataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(not isinstance(self.image_size, list), "data.image_size", "one side for videos", self.image_size)
         self._check_count("frames", MAX_FRAMES)
         self._check_count("frame_stride", MAX_STRIDE)
         check_views(self.clips, self.crops, "data.")

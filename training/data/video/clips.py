@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ...engine.loaders import UnreadableSample
 from ..catalogue import make_splits
 from ..class_folders import read_class_folders
 from ..label_lists import read_label_lists
-from ..labelled import LabelledImages, Splits
+from ..labelled import LabelledImages, Splits, sample_name
 from ..splitting import Purpose, existing_root
 from .clip_config import ClipDataConfig
 from .clip_views import Video
@@ -41,19 +42,23 @@ def read_video_splits(config: ClipDataConfig, class_names: list[str] | None, for
     else:
         parser = VideoListParser(config.videos, config.path_column)
         catalogue = read_label_lists(root, purpose, config.videos, config.label_column, VIDEOS, parser)
-    return make_splits(catalogue, purpose, class_names, StoredVideos)
+    return make_splits(catalogue, purpose, class_names, StoredVideos, config.val_fraction)
 
 
-@dataclass(frozen=True)
+@dataclass
 class VideoViews:
     """One sample for each video, whatever the number of views that `read` takes from it."""
 
     videos: LabelledImages
     read: Callable[[Video], Tensor]
     shuffle_frames: bool
+    weights: Any = None
 
     def __len__(self) -> int:
         return len(self.videos)
+
+    def name(self, index: int) -> str:
+        return sample_name(self.videos, index)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         try:

@@ -105,6 +105,9 @@ class StoredVideos:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def name(self, index: int) -> str:
+        return self.paths[index]
+
     def __getitem__(self, index: int) -> tuple[StoredVideo, int]:
         video = self._kept.get(index) or StoredVideo(Path(self.paths[index]))
         if len(video.times) >= _LONG_VIDEO_FRAMES and len(self._kept) < _KEPT_VIDEOS:

@@ -31,7 +31,10 @@ def levels_from_timm(data, image, preprocessing, seed):
     seed_host(seed)
     images, _ = data.finish((data[0][0][None], None))
     seed_host(seed)
-    expected = create_transform(**preprocessing, is_training=True, scale=(0.4, 1), color_jitter=None)(image)
+    ratio = (3 / 4 * 56 / 40, 4 / 3 * 56 / 40)  # timm's, around the input's own proportions
+    expected = create_transform(**preprocessing, is_training=True, scale=(0.4, 1), ratio=ratio, color_jitter=None)(
+        image
+    )
     assert images.is_contiguous() and images.shape[1:] == expected.shape
     return (images[0] - expected).abs() * 255 * torch.tensor(preprocessing["std"])[:, None, None]
 

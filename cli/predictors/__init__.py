@@ -1,0 +1,1 @@
+"""What `widekernel predict` makes, a file for each kind. Each has `add_arguments(parser)` and `run(options)`."""
