@@ -9,7 +9,7 @@ defaults:
 model:
   name: replknet_31b
   arguments:
-    drop_path_rate: 0.3
+    drop_path_rate: 0.5
 data:
   batch_size: 64
   image_size: 224
@@ -25,4 +25,5 @@ trainer:
   devices: 8
   accumulate_grad_batches: 4
   max_epochs: 300
+  sync_batchnorm: true
   log_every_n_steps: 50

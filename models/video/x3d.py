@@ -93,6 +93,7 @@ class X3D(ClipResNet):
         depths: Blocks of each stage.
         head_window: The frames, rows and columns of the last map that the head averages at a time.
         head_width: Channels that enter the classifier.
+        zero_init_last: Start each block's last BatchNorm with a scale of 0, as the authors do, and not 0.1.
     """
 
     def __init__(
@@ -108,6 +109,7 @@ class X3D(ClipResNet):
         drop_path_rate: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        zero_init_last: bool = False,
     ) -> None:
         check_stages(widths=widths, depths=depths)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -119,6 +121,9 @@ class X3D(ClipResNet):
         ]
         pool = ProjectedPool(widths[-1], head_width, head_window, **factory)
         super().__init__(widths, stem, stages, pool, head_width, num_classes, in_chans, global_pool, drop_rate)
+        for layer in self.modules():
+            if zero_init_last and isinstance(layer, Bottleneck):
+                nn.init.zeros_(layer.norm_c.weight)
 
 
 def _record(size: int, test_size: int, file: str | None = None) -> dict[str, Any]:

@@ -226,3 +226,8 @@ def test_the_host_waits_for_the_gpu_only_when_it_logs(quick, monkeypatch, precis
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(logged("run", "train/loss")) == 2
+
+
+def test_the_imagenet_recipe_regularises_as_the_authors_do():
+    config = configure_training({"experiment": "replknet_imagenet"})
+    assert config.model.arguments["drop_path_rate"] == 0.5 and config.trainer.syncs_batchnorm

@@ -220,6 +220,19 @@ class Loaders(LightningDataModule):
         plan = ordered_draws(self.validation_samples, self.config.validation_batch_size, *shard)
         return _Pass(len(plan), lambda: self._read(plan, training=False))
 
+    def more_training_batches(self, count: int) -> Iterator[Batch]:
+        """Up to an epoch of them, ready for the model. Workers of their own leave the run's place as it is."""
+        assert self.trainer is not None
+        other = Loaders(self.train_set, self.validation_set, self.config, self.seed + 1, limits=self.limits)
+        other.trainer, other.epoch, other.unreadable = self.trainer, self.epoch, self.unreadable
+        finish = getattr(self.train_set, "finish", _identity)
+        try:
+            for batch in itertools.islice(other.train_dataloader(), count):
+                batch = self.transfer_batch_to_device(batch, self.trainer.strategy.root_device, 0)
+                yield self.trainer.precision_plugin.convert_input(finish(batch))
+        finally:
+            other.teardown("")
+
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         assert self.trainer is not None
         if self.trainer.training and (finish := getattr(self.train_set, "finish", None)):

@@ -57,7 +57,7 @@ def check_recipe(recipe: OptimizerConfig) -> None:
         raise InputError(problem if hasattr(recipe, key) else f"{unknown_key(f'optimizer.{key}', known)} ({problem})")
     if recipe.schedule not in _SCHEDULES:
         raise InputError(f"optimizer.schedule must be one of {', '.join(_SCHEDULES)}, got {recipe.schedule!r}")
-    for key in recipe.schedule_arguments.keys() - {*(usable := (*_SCHEDULES[recipe.schedule], *_NOISE))}:
+    for key in recipe.schedule_arguments.keys() - {*(usable := (*_SCHEDULES[recipe.schedule], "warmup_lr", *_NOISE))}:
         raise InputError(f"optimizer.schedule={recipe.schedule} has no argument {key}, only {', '.join(usable)}")
     if arguments:
         try:
@@ -103,6 +103,7 @@ def create_schedule(optimizer: Optimizer, recipe: OptimizerConfig, steps: int, s
     # timm is told that an epoch is one step. Its own defaults are for 300 epochs.
     options: dict[str, Any] = {"num_epochs": steps - warmup, "decay_milestones": [steps * 0.5, steps * 0.75]}
     options["decay_epochs"] = max(1, round(steps / 3 if name == "step" else 0.2 * (steps - warmup)))
+    options["warmup_lr"] = recipe.lr / (warmup + 1)
     options["decay_rate"] = 1.0 if name == "poly" else 0.1  # for poly, the power
     try:
         for key, value in recipe.schedule_arguments.items():
@@ -115,7 +116,6 @@ def create_schedule(optimizer: Optimizer, recipe: OptimizerConfig, steps: int, s
             optimizer,
             name,
             warmup_epochs=warmup,
-            warmup_lr=recipe.lr / (warmup + 1),
             warmup_prefix=name not in ("step", "multistep"),  # whose epochs count from the run's start
             step_on_epochs=False,
             updates_per_epoch=1,

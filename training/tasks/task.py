@@ -148,6 +148,10 @@ class Task(LightningModule):
         graph = uses_graph(config, self.device, by_default=suits_graph(config, self.model))
         self.fast_loss = FastLoss(objective, config.data.batch_size, graph, config.trainer.compile)
 
+    def training_input(self, batch: Batch) -> Tensor:
+        """What the model takes of a training batch."""
+        return self.in_layout(batch[0])
+
     def in_layout(self, input: Tensor) -> Tensor:
         return input.to(memory_format=memory_format(input.ndim, True)) if self.channels_last else input
 

@@ -55,9 +55,8 @@ class VideoClassification(Classification):
     @staticmethod
     def _training_samples(source: LabelledImages, preprocessing: dict[str, Any], data: Any, augment: bool) -> Samples:
         reader = ViewReader(preprocessing)
-        at_random = partial(
-            reader.random_view, min_crop_area=data.min_crop_area, flip_probability=data.flip_probability
-        )
+        areas = {"min_crop_area": data.min_crop_area, "max_crop_area": data.max_crop_area}
+        at_random = partial(reader.random_view, flip_probability=data.flip_probability, **areas)
         return VideoViews(source, at_random if augment else reader.middle_view, data.shuffle_frames)
 
     @staticmethod
@@ -68,6 +67,9 @@ class VideoClassification(Classification):
     def compute_loss(self, batch: Batch) -> Tensor:
         clips, labels = batch
         return super().compute_loss((normalise(clips, self.description.preprocessing), labels))
+
+    def training_input(self, batch: Batch) -> Tensor:
+        return self.in_layout(normalise(batch[0], self.description.preprocessing))
 
     def _validation_logits(self, videos: Tensor) -> Tensor:
         return average_views(self._logits, videos, self.description.preprocessing, self.loaders.config.batch_size)

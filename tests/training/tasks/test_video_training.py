@@ -13,6 +13,7 @@ from video_fixtures import make_video, pan, sound
 from widekernel import models
 from widekernel.cli.main import main
 from widekernel.training.config.overrides import split_overrides
+from widekernel.training.engine.optimization import create_schedule
 from widekernel.training.evaluate import evaluate
 from widekernel.training.train import configure_training, train
 
@@ -183,6 +184,26 @@ def test_the_kinetics_recipe_composes():
     )
 
 
+def test_the_kinetics_recipe_is_the_authors_and_runs():
+    config = configure_training(split_overrides(["experiment=x3d_kinetics"]))
+    assert not config.trainer.sync_batchnorm and config.callbacks["precise_bn"]["batches"] == 200
+    assert (config.data.min_crop_area, config.data.max_crop_area) == (0.49, 0.77)
+    assert (config.trainer.devices * config.data.batch_size, config.trainer.max_epochs) == (128, 300)
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], config.optimizer.lr)
+    schedule = create_schedule(optimizer, config.optimizer, 300)
+    for epoch, rate in {0: 0.01, 7: 0.028, 35: 0.1}.items():
+        schedule.step_update(epoch)
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+    fresh = models.create_model("x3d_nano", **config.model.arguments).state_dict()
+    assert {key.partition("branch2.")[2] for key, each in fresh.items() if "weight" in key and not each.any()} == {
+        "norm_c.weight"
+    }
+
+    short = ["data=generated_clips", "trainer.devices=1", "trainer.max_epochs=1", "+trainer.limit_train_batches=2"]
+    train(["experiment=x3d_kinetics", *short, *TINY, "+trainer.limit_val_batches=1", "output_dir=run"])
+    assert weights("run", "best")["blocks.0.norm.running_var"].max() < 0.5  # two running updates leave 0.81 of 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
@@ -193,6 +214,7 @@ def test_the_kinetics_recipe_composes():
         ("model=x3d data=fashion_sample", "not for the task video_classification"),
         ("model=x3d data.root=videos", "data=video_folder"),
         ("model=x3d data.frames=2", "4 or more"),
+        ("model=x3d data.max_crop_area=0.4", "data.max_crop_area"),
         ("model=x3d data.clips=0", "data.clips"),
         ("model=x3d data.frames=100000", "data.frames"),
     ],

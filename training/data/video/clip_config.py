@@ -31,12 +31,15 @@ class ClipDataConfig(LabelledDataConfig):
     videos: str | None = None
     label_column: str | None = None
     path_column: str | None = None
+    max_crop_area: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(not isinstance(self.image_size, list), "data.image_size", "one side for videos", self.image_size)
         self._check_count("frames", MAX_FRAMES)
         self._check_count("frame_stride", MAX_STRIDE)
+        in_range = self.min_crop_area <= self.max_crop_area <= 1
+        require(in_range, "data.max_crop_area", "from data.min_crop_area to 1", self.max_crop_area)
         check_views(self.clips, self.crops, "data.")
 
     @property

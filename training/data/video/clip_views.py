@@ -33,11 +33,13 @@ class ViewReader:
         if (channels := self.preprocessing["input_size"][0]) not in (1, 3):
             raise InputError(f"in_chans must be 1 (grey) or 3 (RGB) to read videos, got {channels}")
 
-    def random_view(self, video: Video, min_crop_area: float, flip_probability: float) -> Tensor:
+    def random_view(
+        self, video: Video, min_crop_area: float, flip_probability: float, max_crop_area: float = 1.0
+    ) -> Tensor:
         """(channels, frames, height, width), at the training size."""
 
         def square(height: int, width: int) -> list[Square]:
-            side = max(1, round(min(height, width) * random.uniform(min_crop_area, 1) ** 0.5))
+            side = max(1, round(min(height, width) * random.uniform(min_crop_area, max_crop_area) ** 0.5))
             return [(random.randint(0, height - side), random.randint(0, width - side), side)]
 
         view = self._read(video, [random.random()], square, self.preprocessing["training_size"])[0]

@@ -12,7 +12,7 @@ from video_fixtures import make_video, pan
 from widekernel.media.video import frame_index
 from widekernel.training.config.overrides import compose
 from widekernel.training.config.schema import TrainConfig
-from widekernel.training.data.video import stored_videos
+from widekernel.training.data.video import clip_views, stored_videos
 from widekernel.training.data.video.clip_views import ViewReader, average_views, normalise
 from widekernel.training.data.video.clips import read_video_splits
 from widekernel.training.data.video.generated_clips import CLASS_NAMES, GeneratedClip, generated_splits
@@ -126,6 +126,13 @@ def test_one_crop_and_flip_serve_the_whole_clip(tmp_path):
     assert all(torch.equal(frame, view(0, 0)[:, 0]) for frame in view(0, 0).unbind(1))
     assert torch.equal(view(0, 1), view(0, 0).flip(-1))
     assert not torch.equal(view(0, 0), view(1, 0))
+
+
+def test_a_random_view_keeps_a_share_of_the_area_within_its_bounds(monkeypatch):
+    monkeypatch.setattr(clip_views.ViewReader, "_read", lambda self, video, at, choose, size: [choose(100, 160)[0][2]])
+    random.seed(0)
+    sides = [READER.random_view(None, 0.49, 0, max_crop_area=0.77) for _ in range(300)]
+    assert (min(sides), max(sides)) == (70, 88)
 
 
 def test_views_are_averaged_as_probabilities():
