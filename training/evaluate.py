@@ -1,7 +1,6 @@
 """Scores a checkpoint. Training ends with the same code, so both give the same metrics."""
 
 import logging
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from ..models import read_checkpoint
 from ..ops import record_backends, use_backend
 from .callbacks.timing import ScoringTimer
 from .config.arguments import escaped, only, quoted
-from .config.overrides import compose, parse_path, split_overrides, to_yaml
+from .config.overrides import built_in, compose, parse_path, split_overrides, to_yaml
 from .config.schema import EvalConfig, TrainConfig, TrainerConfig
 from .config.user_code import import_modules
 from .engine.loaders import BatchLimits, Loaders
@@ -111,8 +110,8 @@ def configure_scoring(overrides: dict[str, str]) -> EvalConfig:
         task, name, data = description.task, description.model_name, description.data
         if "task" not in overrides:
             find_entry(task, description.imports)  # composing would import a task that it does not know
-        if not re.fullmatch(r"[\w-]+", str(data["name"])):  # or it could choose any YAML file
-            raise InputError(f"checkpoint {path} is damaged: it names the data {data['name']!r}")
+        if "data" not in overrides and data["name"] not in built_in("data"):  # a user's file may name code
+            raise InputError(f"checkpoint {path} was validated on data={data['name']}; name it, with its --config-dir")
     else:
         chosen = family or entry_for_model(overrides.get("model.name", "").strip("'\"")).family
         defaults = compose("train", TrainConfig, only(overrides, ["imports"]) | {"model": chosen})

@@ -5,10 +5,12 @@ The jobs run here in turn, unless a launcher or a sweeper plugin takes them.
 
 import itertools
 import json
+import logging
 import multiprocessing
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -98,7 +100,7 @@ def _hand_to_plugins(overrides: dict[str, str], swept: list[str], parent: Path, 
     """Adds the finished jobs to `results`, also if one has failed."""
     fixed = {key: value for key, value in overrides.items() if key not in swept}
     job = partial(_run_plugins_job, fixed, parent, multiprocessing.get_start_method())
-    with tempfile.TemporaryDirectory() as unused, hydra_on_our_configs():
+    with tempfile.TemporaryDirectory() as unused, hydra_on_our_configs(), _apart_from_hydras_log():
         folder = quoted(escaped(str(parent) if is_first_rank() else unused))
         arguments = [*join_overrides(overrides), f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${hydra.job.num}"]
         application: Any = GlobalHydra.instance().hydra
@@ -111,6 +113,19 @@ def _hand_to_plugins(overrides: dict[str, str], swept: list[str], parent: Path, 
         finally:
             finished = [Result(**json.loads(file.read_bytes())) for file in parent.glob(f"*/{_RESULT_FILE}")]
             results.extend(sorted(finished, key=lambda result: int(result.job)))
+
+
+@contextmanager
+def _apart_from_hydras_log() -> Iterator[None]:
+    """A launcher gives the root logger a handler for good, which would repeat each of a job's messages."""
+    root, ours = logging.getLogger(), logging.getLogger("widekernel")
+    before = list(root.handlers), root.level, ours.propagate
+    ours.propagate = False
+    try:
+        yield
+    finally:
+        root.handlers, level, ours.propagate = before
+        root.setLevel(level)
 
 
 def _run_plugins_job(fixed: dict[str, str], parent: Path, start_method: str, composed: DictConfig) -> float:

@@ -13,7 +13,6 @@ from lightning import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import Checkpoint
 from torch import nn
 
-from .. import configs
 from ..errors import DivergenceError, InputError
 from ..models import load_model, read_checkpoint
 from ..models.checkpoints.checkpoint import users_modules
@@ -22,7 +21,7 @@ from .callbacks.averaging import WeightAverage
 from .callbacks.checkpointing import AtomicCheckpointIO, KeepBestAndLast, awaits_validation, record_validation
 from .callbacks.progress import Progress
 from .callbacks.timing import TrainingTimer
-from .config.overrides import compose, split_overrides, to_yaml
+from .config.overrides import built_in, compose, split_overrides, to_yaml
 from .config.schema import TrainConfig
 from .config.user_code import import_modules
 from .engine.attachments import build_callbacks, check_attachments, open_loggers
@@ -51,7 +50,6 @@ from .tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
-_FAMILIES = {file.stem for file in Path(configs.__file__).with_name("model").glob("*.yaml")} - {"timm"}
 _OF_TRAINING = (
     "train_samples_per_second",
     "steady_train_samples_per_second",
@@ -76,7 +74,7 @@ def configure_training(overrides: dict[str, str]) -> TrainConfig:
     named = any(key.lstrip("+") == "model.name" for key in overrides)
     if (
         "experiment" in overrides
-        and family in _FAMILIES
+        and family in set(built_in("model")) - {"timm"}
         and not named
         and not config.model.name.startswith(f"{family}_")
     ):

@@ -99,7 +99,8 @@ def test_a_checkpoint_builds_nothing_that_it_names(write, refusal):
     for key, value, named in (
         ("task", "planted.Task", "--import mine"),
         ("data", {"name": "custom", "val": {"_target_": "planted.Data"}}, "data.val._target_"),
-        ("data", {"name": "../../planted"}, "damaged"),
+        ("data", {"name": "../../planted"}, "name it"),
+        ("data", {"name": "bars"}, "data=bars; name it"),
     ):
         content = saved("run", "best")
         content["widekernel"][key] = value

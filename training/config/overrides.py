@@ -94,6 +94,11 @@ def resolve_data_alias(name: str, overrides: Mapping[str, str]) -> Mapping[str, 
     return {**overrides, "data": find_data_config(task).aliases.get(data, data)} if task in TASKS else overrides
 
 
+def built_in(group: str) -> list[str]:
+    """The options that come with the package."""
+    return [file.stem for file in (_OURS / group).glob("*.yaml")]
+
+
 def to_dict(config: JobConfig) -> dict[str, Any]:
     """The settings under the keys by which they are given."""
     settings = asdict(config)

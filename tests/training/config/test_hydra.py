@@ -106,9 +106,10 @@ def test_the_joblib_launcher_gives_the_jobs_of_plain_runs(quick):
     assert sorted(os.listdir()) == ["a, b", "my conf, é", "plain"]
 
 
-def test_a_file_can_ask_for_a_sweep_and_give_its_values(quick, write):
+def test_a_file_can_ask_for_a_sweep_and_give_its_values(quick, write, capsys):
     search = "hydra: {mode: MULTIRUN, sweeper: {params: {optimizer.lr: '0.1,0.2'}}}"
     write("conf/search/rates.yaml", f"# @package _global_\nmonitor: val/loss\n{search}")
     assert main(["train", *quick, "--config-dir=conf", "+search=rates", "trainer.max_steps=1", "output_dir=sweep"]) == 0
+    assert capsys.readouterr().out.count("training replknet_nano") == 2
     assert [float(row["optimizer.lr"]) for row in rows("sweep")] == [0.1, 0.2]
     assert float(rows("sweep")[1]["loss"]) == json.loads(Path("sweep/1/metrics.json").read_text())["loss"]

@@ -1,7 +1,7 @@
 """The `data` keys of frame interpolation."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...config.schema import LoaderConfig, require
 
@@ -17,6 +17,7 @@ class InterpolationData(LoaderConfig):
     extra_generated: int
     pictures: str | None
     frame_gaps: list[int]
+    val_fraction: float = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,6 +27,10 @@ class InterpolationData(LoaderConfig):
         require(valid, "data.samples_per_epoch", "positive, or null with footage", samples)
         require(self.extra_generated >= 0, "data.extra_generated", "0 or more", self.extra_generated)
         require(min(self.frame_gaps, default=0) > 0, "data.frame_gaps", "a list of positive numbers", self.frame_gaps)
+        require(0 < self.val_fraction < 1, "data.val_fraction", "in (0, 1)", self.val_fraction)
+
+    def recorded(self) -> dict[str, Any]:
+        return super().recorded() | {"val_fraction": self.val_fraction}
 
     @property
     def validation_batch_size(self) -> int:

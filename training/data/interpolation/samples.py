@@ -75,7 +75,9 @@ def read_data(config: InterpolationData, purpose: Purpose) -> dict[str, Any]:
     if config.name == GENERATED:
         validation = _generate_validation()
     else:
-        splits = read_triplets(config.name, config.root, purpose, gaps=config.frame_gaps)
+        splits = read_triplets(
+            config.name, config.root, purpose, gaps=config.frame_gaps, val_fraction=config.val_fraction
+        )
         footage, validation = splits.train, WholeTriplets(splits.validation)
         unreadable += splits.unreadable
         if footage and config.extra_generated:

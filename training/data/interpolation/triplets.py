@@ -94,6 +94,7 @@ def read_triplets(
     *,
     gaps: Sequence[int] = (1,),
     memory_budget: int = MEMORY_BUDGET,
+    val_fraction: float = HELD_OUT_FRACTION,
 ) -> TripletSplits:
     """`gaps` are the distances from the middle frame in training triplets of videos. Validation always takes 1."""
     if layout not in LAYOUTS:
@@ -102,7 +103,7 @@ def read_triplets(
         raise InputError(f"frame gaps must be 1 or more, got {list(gaps)}")
     path = existing_root(root)
     if layout == "videos":
-        splits = _read_videos(path, purpose, gaps, memory_budget)
+        splits = _read_videos(path, purpose, gaps, memory_budget, val_fraction)
     else:
         splits = _read_vimeo(path, purpose) if layout == "vimeo90k" else _read_middlebury(path, purpose)
     report_unreadable(splits.unreadable)
@@ -116,7 +117,9 @@ def read_triplets(
     return splits
 
 
-def _read_videos(root: Path, purpose: Purpose, gaps: Sequence[int], memory_budget: int) -> TripletSplits:
+def _read_videos(
+    root: Path, purpose: Purpose, gaps: Sequence[int], memory_budget: int, fraction: float
+) -> TripletSplits:
     train_folder, validation_folder = find_split_folders(root)
     if validation_folder and not train_folder and purpose == "train":
         raise InputError(f"data.root {root} has {validation_folder.name}/ but no train/")
@@ -134,7 +137,7 @@ def _read_videos(root: Path, purpose: Purpose, gaps: Sequence[int], memory_budge
 
     train, validation = whole(trained), whole(scored)
     if validation_folder is None and purpose != "score":
-        train, validation = _divide([clip for clip, _ in validation if len(clip.middles(1))], folder)
+        train, validation = _divide([clip for clip, _ in validation if len(clip.middles(1))], folder, fraction)
     return TripletSplits(
         ClipTriplets(train, gaps) if purpose == "train" else None, ClipTriplets(validation, (1,)), problems
     )
@@ -146,16 +149,18 @@ def _sources(folder: Path) -> list[Source]:
     raise InputError(f"{folder} holds no videos, and no folder of three or more frames")
 
 
-def _divide(clips: list[Clip], root: Path) -> tuple[list[tuple[Clip, range]], list[tuple[Clip, range]]]:
+def _divide(
+    clips: list[Clip], root: Path, fraction: float
+) -> tuple[list[tuple[Clip, range]], list[tuple[Clip, range]]]:
     """Hold out whole clips, since neighbouring triplets share frames. Of a lone clip, hold out the end."""
     if len(clips) == 1:
         (clip,) = clips
         middles = clip.middles(1)
-        boundary = int(middles[-max(1, round(len(middles) * HELD_OUT_FRACTION))]) - 1
+        boundary = int(middles[-max(1, round(len(middles) * fraction))]) - 1
         logger.info("%s is the only clip: validating on its frames from %d on", clip.path, boundary)
         return [(clip, range(boundary))], [(clip, range(boundary, len(clip)))]
     names = [clip.path.relative_to(root).as_posix() for clip in clips]
-    held = hold_out(names)
+    held = hold_out(names, fraction)
     if held:
         chosen = first_few([names[index] for index in sorted(held)])
         logger.info(

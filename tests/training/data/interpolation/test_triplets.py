@@ -66,6 +66,7 @@ def test_without_a_split_whole_clips_are_held_out(tmp_path, caplog):
     assert not set(splits.train.clip_names) & set(splits.validation.clip_names)
     assert read_triplets("videos", tmp_path, "validate").validation.clip_names == splits.validation.clip_names
     assert len(read_triplets("videos", tmp_path, "score").validation) == 6
+    assert len(read_triplets("videos", tmp_path, val_fraction=0.6).validation) == 4
 
 
 def test_a_lone_video_shares_no_frame_between_the_splits(tmp_path):
