@@ -21,7 +21,15 @@ from .depthwise.module import (
     DepthwiseConvTranspose2d,
     DepthwiseConvTranspose3d,
 )
-from .norm.functional import Branch, batch_norm, depthwise_branches, global_response_norm, group_norm, layer_norm
+from .norm.functional import (
+    Branch,
+    batch_norm,
+    depthwise_branches,
+    global_response_norm,
+    group_norm,
+    layer_norm,
+    squeeze_excite,
+)
 from .norm.module import BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, SyncBatchNorm
 from .runtime.errors import KernelError
 from .sepconv.functional import sepconv
@@ -59,5 +67,6 @@ __all__ = [
     "layer_norm",
     "record_backends",
     "sepconv",
+    "squeeze_excite",
     "use_backend",
 ]

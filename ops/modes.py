@@ -24,7 +24,7 @@ def autocast(device_type: str, *tensors: Any) -> list:
 
 def autocast_if_enabled(*tensors: Tensor) -> Sequence[Tensor]:
     device_type = tensors[0].device.type
-    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return autocast(device_type, *tensors) if enabled else tensors
 
 

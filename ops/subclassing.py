@@ -11,6 +11,8 @@ from torch.nn.utils import parametrize
 class Mixin:
     """Goes in front of somebody else's module class."""
 
+    _restates = ""  # the name of a base class, to go in front of that one only: its subclasses call its `forward`
+
     def __init_subclass__(cls) -> None:
         """The other class's own may want arguments, or enter the new class in a registry."""
 
@@ -24,14 +26,21 @@ class Mixin:
 @cache
 def subclass(mixin: Any, original: Any) -> Any:
     """It keeps the original's name and module, by which tracers and model summaries know a layer."""
-    members = {"mixin": mixin, "__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = {
+        "_mixin": mixin,
+        "_original": original,
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+    }
     members["__reduce_ex__"] = _reduce
-    return types.new_class(original.__name__, (mixin, original), exec_body=lambda body: body.update(members))
+    base = next((each for each in original.__mro__[1:] if each.__name__ == mixin._restates), None)
+    bases = (original, subclass(mixin, base)) if base else (mixin, original)
+    return types.new_class(original.__name__, bases, exec_body=lambda body: body.update(members))
 
 
 def original_class(layer: Any) -> Any:
     """The class that `layer` would have without our mixins."""
-    ours = ("mixin" in vars(each) or each.__module__.startswith("widekernel.ops") for each in type(layer).__mro__)
+    ours = ("_mixin" in vars(each) or each.__module__.startswith("widekernel.ops") for each in type(layer).__mro__)
     return next(each for each, is_ours in zip(type(layer).__mro__, ours, strict=True) if not is_ours)
 
 
@@ -51,9 +60,9 @@ def _reduce(self: Any, protocol: Any) -> Any:
         return self.__reduce__()
     # Pickle cannot find a class that was made here by its name.
     mixins, original = [], type(self)
-    while "mixin" in vars(original):
-        mixins.append(original.mixin)
-        original = original.__bases__[-1]
+    while "_mixin" in vars(original):
+        mixins.append(original._mixin)
+        original = original._original
     return _new, (original, *reversed(mixins)), self.__getstate__()
 
 

@@ -45,9 +45,11 @@ def fused_calls(device, monkeypatch):
     """The name and options of each fused norm that runs. On the CPU its kernels run in the emulator, at any size."""
     from emulator import GPUS, EmulatedGpu
     from trials.norm_trials import OPERATORS
+    from widekernel.ops import dense
     from widekernel.ops.norm import fusion, module, operator
 
     def forget():
+        dense._products.clear()
         for each in OPERATORS.values():
             each.forget()
 
@@ -63,6 +65,7 @@ def fused_calls(device, monkeypatch):
     if device == "cpu":
         emulator = SimpleNamespace(gpu_for=lambda device: EmulatedGpu(GPUS[90]), unsupported_reason=lambda device: None)
         monkeypatch.setattr(operator, "runtime", emulator)
+        monkeypatch.setattr(dense, "product_in_float32", lambda left, right: left.float() @ right.float())
         monkeypatch.setattr(fusion, "is_on_gpu", lambda x: True)
     forget()
     yield calls

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import DCNv4
+from ...ops.dense import linear
 from ...ops.norm.fusion import can_enter, norm_act, norm_for_linear
 from ..checkpoints.records import weight_record
 from ..layers.merging import Mergeable, fold_norm
@@ -81,15 +82,21 @@ class Block(nn.Module):
     def _sample(self, x: Tensor) -> Tensor:
         return self.dcn(x.flatten(1, 2), x.shape[1:3]).view(x.shape)
 
+    def _mix_channels(self, x: Tensor) -> Tensor:
+        mlp = self.mlp
+        if not can_enter(mlp, Mlp, x):
+            return mlp(x)
+        return mlp.drop2(linear(mlp.fc2, mlp.norm(mlp.drop1(mlp.act(linear(mlp.fc1, x))))))
+
     def forward(self, x: Tensor) -> Tensor:
         if self.post_norm:
             x = self._add_scaled(x, self.norm1(self._sample(x)), self.gamma1)
-            return self._add_scaled(x, self.norm2(self.mlp(x)), self.gamma2)
+            return self._add_scaled(x, self.norm2(self._mix_channels(x)), self.gamma2)
         if hasattr(self, "gamma1"):
             x = self._add_scaled(x, self._sample(_before_linear(self.norm1, x)), self.gamma1)
-            return self._add_scaled(x, self.mlp(_before_linear(self.norm2, x)), self.gamma2)
+            return self._add_scaled(x, self._mix_channels(_before_linear(self.norm2, x)), self.gamma2)
         x = x + self.drop_path(self._sample(_before_linear(self.norm1, x)))
-        return x + self.drop_path(self.mlp(_before_linear(self.norm2, x)))
+        return x + self.drop_path(self._mix_channels(_before_linear(self.norm2, x)))
 
     def _add_scaled(self, x: Tensor, y: Tensor, gamma: Tensor) -> Tensor:
         x, y = x.permute(0, 3, 1, 2), y.permute(0, 3, 1, 2)

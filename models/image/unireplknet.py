@@ -14,7 +14,15 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import DepthwiseConv2d
-from ...ops.norm.fusion import attempt_response_norm, can_enter, norm_act, sum_branches, uses_kernels
+from ...ops.dense import linear
+from ...ops.norm.fusion import (
+    attempt_response_norm,
+    attempt_squeeze_excite,
+    can_enter,
+    norm_act,
+    sum_branches,
+    uses_kernels,
+)
 from ..checkpoints.records import weight_record
 from ..layers.merging import Mergeable, add_branch, fold_norm
 from ..layers.norm_layer import NormLayer, replace_norms
@@ -86,6 +94,8 @@ class SqueezeExcite(nn.Module):
         self.up = nn.Conv2d(channels // SQUEEZE_RATIO, channels, 1, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (output := attempt_squeeze_excite(x, self.down, self.up)) is not None:
+            return output
         return x * self.up(self.down(x.mean((2, 3), keepdim=True)).relu()).sigmoid()
 
 
@@ -139,12 +149,12 @@ class Block(Mergeable):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.act(self.pwconv1(self.se(norm_act(self.norm, self.dwconv(x)))))
-        if can_enter(self.pwconv2, nn.Sequential, x):
-            linear, permute, norm = self.pwconv2
-            y = permute(linear(y))
+        y = self.se(norm_act(self.norm, self.dwconv(x)))
+        if can_enter(self.pwconv1, nn.Sequential, x) and can_enter(self.pwconv2, nn.Sequential, x):
+            (to_last, widen), (narrow, to_first, norm) = self.pwconv1, self.pwconv2
+            y = to_first(linear(narrow, self.act(linear(widen, to_last(y)))))
         else:
-            y, norm = self.pwconv2(y), None
+            y, norm = self.pwconv2(self.act(self.pwconv1(y))), None
         return norm_act(norm, y, residual=x, drop_path=self.drop_path, layer_scale=self.gamma)
 
     def is_merged_in(self, keys: Container[str], prefix: str) -> bool:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...ops import layout, torch_internals
+from ...ops import dense, layout, torch_internals
 from ...ops.modes import autocast_if_enabled, is_eager
 from ...ops.norm.fusion import activation_name, is_unobserved, uses_kernels
 
@@ -29,11 +29,12 @@ def convolve_relu(conv: Any, act: nn.Module, x: Tensor) -> Tensor:
 def feed_forward(first: Any, act: nn.Module, second: Any, x: Tensor) -> Tensor:
     """`second(act(first(x)))`. Odd widths are filled up with zeros: they would make the layers several times slower."""
     if not (_is_wanted(x) and activation_name(act) and _gains_from_aligning(first, second, x)):
-        return second(act(first(x)))
+        return dense.linear(second, act(dense.linear(first, x)))
 
     def linear(layer: Any, rows: Tensor) -> Tensor:
-        rows, weight, bias = autocast_if_enabled(rows, layer.weight, layer.bias)
-        return F.linear(_aligned(rows), _aligned(weight, axes=2), _aligned(bias))
+        operands = _aligned(autocast_if_enabled(rows)[0]), _aligned(layer.weight, axes=2), _aligned(layer.bias)
+        output = dense.attempt(*operands, -1)
+        return F.linear(*operands) if output is None else output
 
     return linear(second, act(linear(first, x)))[..., : len(second.weight)]
 
@@ -53,10 +54,11 @@ def _is_product(conv: Any, x: Tensor) -> bool:
 
 
 def _product(conv: Any, x: Tensor, relu: bool) -> Tensor:
+    if _is_pointwise(conv) and not relu:
+        return dense.pointwise(conv, x)
     rows, weight = x.permute(0, 2, 3, 1), conv.weight
     if _is_pointwise(conv):
-        # Either view is the same matrix, but DDP warns unless the gradient comes back with the weight's strides.
-        matrix = (weight if weight.stride(3) == 1 else weight.permute(0, 2, 3, 1)).flatten(1)
+        matrix = weight.flatten(1)
     else:
         rows, weight = autocast_if_enabled(rows, weight)
         rows, matrix = _aligned(_patches(conv, rows)), _aligned(weight.flatten(1))

@@ -3,12 +3,12 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from timm.layers import DropPath, register_notrace_module
+from timm.layers import DropPath, make_divisible, register_notrace_module
 from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import DepthwiseConv3d
-from ...ops.norm.fusion import can_enter, norm_act
+from ...ops.norm.fusion import attempt_squeeze_excite, can_enter, norm_act
 from ..image.classifier import Blocks, StagedClassifier
 from ..layers.merging import Mergeable, fold_norm
 from .clips import check_clips, clip_record, pool_clips
@@ -17,6 +17,7 @@ Triple = tuple[int, int, int]  # frames, height, width
 
 # Residual branches start weak, as in RepLKNet.
 BRANCH_GAIN = 0.1
+SQUEEZE_RATIO = 1 / 16
 _HEAD = "5"  # its place in `blocks`, which weight records name, however few stages there are
 
 
@@ -35,6 +36,24 @@ class Foldable(Mergeable):
 
 def pointwise(in_channels: int, out_channels: int, **factory: Any) -> nn.Conv3d:
     return nn.Conv3d(in_channels, out_channels, 1, bias=False, **factory)
+
+
+class SqueezeExcite(nn.Module):
+    def __init__(self, channels: int, **factory: Any) -> None:
+        super().__init__()
+        hidden = make_divisible(channels * SQUEEZE_RATIO)
+        squeeze, excite = nn.Conv3d(channels, hidden, 1, **factory), nn.Conv3d(hidden, channels, 1, **factory)
+        self.block: Any = nn.Sequential(squeeze, nn.ReLU(inplace=True), excite, nn.Sigmoid())
+
+    def forward(self, x: Tensor, act: nn.Module | None = None) -> Tensor:
+        squeeze, relu, excite, gate = self.block
+        is_plain = (
+            can_enter(self.block, nn.Sequential, x) and can_enter(relu, nn.ReLU, x) and can_enter(gate, nn.Sigmoid, x)
+        )
+        if is_plain and (output := attempt_squeeze_excite(x, squeeze, excite, act)) is not None:
+            return output
+        x = x * self.block(x.mean((2, 3, 4), keepdim=True))
+        return x if act is None else act(x)
 
 
 class Bottleneck(Foldable):
@@ -69,7 +88,8 @@ class Bottleneck(Foldable):
         x = self.conv_b(norm_act(self.norm_a, self.conv_a(x), "relu"))
         if can_enter(self.norm_b, nn.Sequential, x):
             norm, gate = self.norm_b
-            return self.conv_c(self.act_b(gate(norm_act(norm, x))))
+            x = norm_act(norm, x)
+            return self.conv_c(gate(x, self.act_b) if can_enter(gate, SqueezeExcite, x) else self.act_b(gate(x)))
         return self.conv_c(norm_act(self.norm_b, x, self.act_b))
 
 

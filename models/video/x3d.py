@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from timm.layers import calculate_drop_path_rates, make_divisible
+from timm.layers import calculate_drop_path_rates
 from timm.models import generate_default_cfgs
 from torch import Tensor, nn
 
@@ -19,6 +18,7 @@ from .clip_resnet import (
     ClipResNet,
     Foldable,
     ResidualBlock,
+    SqueezeExcite,
     Stage,
     WindowAverage,
     kinetics_record,
@@ -26,7 +26,6 @@ from .clip_resnet import (
 )
 
 EXPANSION = 2.25
-SQUEEZE_RATIO = 1 / 16
 
 
 class Stem(Foldable):
@@ -43,20 +42,6 @@ class Stem(Foldable):
 
     def forward(self, x: Tensor) -> Tensor:
         return norm_act(self.norm, self.conv(x), "relu")
-
-
-class SqueezeExcite(nn.Module):
-    def __init__(self, channels: int, **factory: Any) -> None:
-        super().__init__()
-        inner = make_divisible(channels * SQUEEZE_RATIO)
-        squeeze, excite = nn.Conv3d(channels, inner, 1, **factory), nn.Conv3d(inner, channels, 1, **factory)
-        self.block: Any = nn.Sequential(squeeze, nn.ReLU(inplace=True), excite, nn.Sigmoid())
-
-    def forward(self, x: Tensor) -> Tensor:
-        # As linear layers, which the host launches sooner than cuDNN's convolutions.
-        squeeze, _, excite, _ = self.block
-        squeezed = F.linear(x.mean((2, 3, 4)), squeeze.weight.flatten(1), squeeze.bias).relu()
-        return x * F.linear(squeezed, excite.weight.flatten(1), excite.bias).sigmoid()[:, :, None, None, None]
 
 
 class ProjectedPool(Foldable):

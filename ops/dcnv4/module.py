@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...errors import InputError
 from .. import layout
 from ..checks import PerAxis, check_tensor, per_axis
+from ..dense import linear
 from ..depthwise.arguments import check_options, check_rank
 from ..depthwise.module import DepthwiseConv2d
 from .arguments import checked_options, output_size, positive_count
@@ -157,14 +158,14 @@ class DCNv4(nn.Module):
         """`input` holds the tokens (N, H * W, C) of a map of this `shape`, row by row. `None` stands for a square."""
         settings = self._settings()
         x = _as_map(input, shape, self.channels, *settings)
-        value = x if self.without_pointwise else self.value_proj(x)
+        value = x if self.without_pointwise else linear(self.value_proj, x)
         context = x if self.dw_kernel_size is None else _on_channels_last(self.offset_mask_dw, x)
-        y = _sample(value, self.offset_mask(context), settings)
+        y = _sample(value, linear(self.offset_mask, context), settings)
         if self.center_feature_scale:
             gate = F.linear(y, self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias).sigmoid()
             gate = gate.repeat_interleave(self.group_channels, -1)
             y = (1 - gate) * y + gate * value
-        return (y if self.without_pointwise else self.output_proj(y)).flatten(1, 2)
+        return (y if self.without_pointwise else linear(self.output_proj, y)).flatten(1, 2)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, kernel_size={self.kernel_size}, group={self.group}, offset_scale={self.offset_scale}"

@@ -1,7 +1,7 @@
 """The launches of kernels/tiles.cuh for one problem. Maps are dense in its layouts, aligned, and not empty."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,8 +12,10 @@ from .. import layout
 from ..binding import Operands
 from ..runtime.plan import Gpu
 from . import plans
-from .operator import Form
+from .operator import DTYPES, Form
 from .plans import Problem
+
+FEWEST_SUMMED = 2**20  # below this, one launch of PyTorch's sum is sooner done than two of ours
 
 
 def problem_of(input: Form, output: Form, parameter_dtype: torch.dtype, source: int, **rest: Any) -> Problem:
@@ -109,6 +111,52 @@ class Maps:
     def _step(self, choose: Callable[..., plans.Plan], record_size: int) -> Step:
         launch, count = choose(self.problem, self.gpu.properties)
         return Step(self.gpu.bind(launch), self.gpu.allocator((count, record_size), torch.float32), count)
+
+
+class TableMaps(Maps):
+    """For coefficients that belong to one sample. See kernels/tables.cuh."""
+
+    def __init__(self, problem: Problem, input: Form, output: Form, gpu: Gpu) -> None:
+        super().__init__(problem, input, output, gpu)
+        self.new_table = gpu.allocator((problem.batch, 4, problem.channels), torch.float32)
+        self.new_pairs = gpu.allocator((problem.batch, 2, problem.channels), torch.float32)
+
+    def apply(self, input: Tensor, table: Tensor) -> Tensor:
+        output = self.new_output()
+        self.forward(input, *(None,) * 8, table, None, output)
+        return output
+
+    def input_gradient(
+        self, input: Tensor, table: Tensor, grad_output: Tensor, find_slopes: Callable[..., None], needed: bool
+    ) -> Tensor | None:
+        """Calls `find_slopes(records, slopes)` between the two kernels, even if the gradient is not `needed`."""
+        leading = layout.dense(input, self.input_format), *(None,) * 5, table
+        grad_output = layout.dense(grad_output, self.output_format)
+        launch, new_records, _ = self.gradient_sums
+        records, slopes = new_records(), self.new_pairs()
+        launch(*leading, grad_output, records, None, None)
+        find_slopes(records, slopes)
+        if not needed:
+            return None
+        self.backward(*leading, grad_output, slopes, grad_input := self.new_input(), *(None,) * 4)
+        return grad_input
+
+
+def channel_sums(form: Form, dtype: torch.dtype, gpu: Gpu) -> Callable[[Tensor], Tensor]:
+    """A bias's gradient, in `dtype`, from that of maps in `form`. PyTorch's sum takes several times as long."""
+    batch, channels, *size = form.shape
+    is_small = prod(form.shape) < FEWEST_SUMMED
+    if is_small or form.dtype not in DTYPES or batch * max(channels, prod(size)) > plans.MOST_ROWS:
+        return partial(torch.sum, dim=(0, *range(2, len(form.shape))), dtype=dtype)
+    plan = plans.channel_sums(problem_of(form, form, torch.float32, plans.SPLITS), gpu.properties)
+    launch, new_terms = gpu.bind(plan.launch), gpu.allocator((plan.records, 2, channels), torch.float32)
+    add_up = TermSums(plan.records, channels, dtype, gpu)
+
+    def run(maps: Tensor) -> Tensor:
+        launch(maps, terms := new_terms())
+        return add_up(terms, (False, True))[1]
+
+    return run
 
 
 class TermSums:

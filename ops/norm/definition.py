@@ -70,11 +70,20 @@ def global_response_norm(input: Tensor, weight: Tensor | None, bias: Tensor | No
     return x + _affine(x * (strength / (strength.mean(1, keepdim=True) + eps)), weight, bias)
 
 
+def squeeze_excite(
+    input: Tensor, down_weight: Tensor, down_bias: Tensor | None, up_weight: Tensor, up_bias: Tensor | None
+) -> Tensor:
+    x = _wide(input)
+    hidden = F.linear(x.flatten(2).mean(2), *_like(x, down_weight.flatten(1), down_bias)).relu()
+    gate = F.linear(hidden, *_like(x, up_weight.flatten(1), up_bias)).sigmoid()
+    return x * gate.view(*gate.shape, *[1] * (x.dim() - 2))
+
+
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _like(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+def _like(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Any, Any]:
     return None if weight is None else weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
 
 

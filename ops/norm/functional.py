@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..checks import PerAxis, check_tensor, per_axis
 from ..modes import autocast_dtype, float32_under_autocast
-from . import batch, branches, per_pixel, per_sample
+from . import batch, branches, excitation, per_pixel, per_sample
 from .operator import is_channels_last
 
 
@@ -113,7 +113,9 @@ def group_norm(
 ) -> Tensor:
     """`activation(F.group_norm(...))`, in `dtype`. By default that is what PyTorch gives."""
     _check(input, weight=weight, bias=bias)
-    options = per_sample.Options(num_groups, eps, activation, dtype or float32_under_autocast(input))
+    options = per_sample.Options(
+        num_groups, eps, activation, dtype or float32_under_autocast(input), is_channels_last(input)
+    )
     return per_sample.GROUP_NORM((input, *_contiguous(weight, bias)), options, backend)
 
 
@@ -130,8 +132,29 @@ def global_response_norm(
     A channel's strength is the L2 norm of its map, and the mean is over a sample's channels.
     """
     _check(input, weight=weight, bias=bias)
-    options = per_sample.Options(1, eps, "none", input.dtype)
+    options = per_sample.Options(1, eps, "none", input.dtype, is_channels_last(input))
     return per_sample.GLOBAL_RESPONSE_NORM((input, *_contiguous(weight, bias)), options, backend)
+
+
+def squeeze_excite(
+    input: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor | None,
+    up_weight: Tensor,
+    up_bias: Tensor | None,
+    *,
+    activation: str = "none",
+    backend: str | None = None,
+) -> Tensor:
+    """`activation(input * sigmoid(up(relu(down(mean of each map)))))`, on (N, C, ...).
+
+    `down_weight` is (hidden, C) and `up_weight` (C, hidden), or both are 1x1 kernels of those sizes.
+    """
+    _check(input, down_bias=down_bias, up_bias=up_bias)
+    check_tensor("down_weight", down_weight)
+    check_tensor("up_weight", up_weight)
+    operands = input, *_contiguous(down_weight, down_bias, up_weight, up_bias)
+    return excitation.OPERATOR(operands, excitation.Options(activation), backend)
 
 
 def _check(input: Any, **optional: Any) -> None:

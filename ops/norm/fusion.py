@@ -12,7 +12,7 @@ from torch import Tensor, distributed, nn
 
 from .. import backends, modes, torch_internals
 from ..depthwise.module import DepthwiseConv2d, DepthwiseConv3d
-from . import batch, branches, definition, per_pixel, per_sample, synchronised
+from . import batch, branches, definition, excitation, per_pixel, per_sample, synchronised
 from .operator import is_channels_last
 
 Activation = nn.Module | str | None  # a layer, or a name that the functions take
@@ -55,6 +55,13 @@ def is_unobserved(layer: nn.Module) -> bool:
 def can_enter(layer: nn.Module, kind: type, x: Any) -> bool:
     """Whether a block may run the parts of `layer` itself, and so fuse the last with what follows."""
     return type(layer) is kind and is_unobserved(layer) and uses_kernels(x)
+
+
+def is_pointwise(conv: Any) -> bool:
+    """Whether calling `conv` does nothing but mix the channels of each pixel."""
+    if type(conv) not in (nn.Conv2d, nn.Conv3d) or not is_unobserved(conv) or conv.groups != 1:
+        return False
+    return max(conv.kernel_size + conv.stride) == 1 and conv.padding == (0,) * len(conv.stride)
 
 
 def activation_name(act: Activation) -> str | None:
@@ -161,7 +168,18 @@ def attempt_layer_norm(norm: Any, x: Tensor, dtype: torch.dtype) -> Tensor | Non
 
 
 def attempt_response_norm(x: Tensor, weight: Any, bias: Any, eps: float, dtype: torch.dtype) -> Tensor | None:
-    return per_sample.GLOBAL_RESPONSE_NORM.attempt((x, weight, bias), per_sample.Options(1, eps, "none", dtype))
+    return per_sample.GLOBAL_RESPONSE_NORM.attempt(
+        (x, weight, bias), per_sample.Options(1, eps, "none", dtype, is_channels_last(x))
+    )
+
+
+def attempt_squeeze_excite(x: Tensor, down: Any, up: Any, act: Activation = None) -> Tensor | None:
+    """`act(x * sigmoid(up(relu(down(mean of each map)))))` with 1x1 convolutions, or `None` if the kernels cannot."""
+    if not (uses_kernels(x) and (activation := activation_name(act))):
+        return None
+    if not (is_pointwise(down) and is_pointwise(up)):
+        return None
+    return excitation.OPERATOR.attempt((x, down.weight, down.bias, up.weight, up.bias), excitation.Options(activation))
 
 
 def _map_axes(x: Any) -> int:

@@ -1,6 +1,6 @@
-"""timm's and torchvision's norm layers on our kernels, and timm's ConvNeXt block.
+"""timm's and torchvision's norm layers on our kernels, and timm's ConvNeXt and MONAI's MedNeXt blocks.
 
-Their classes are looked up only in modules that are already imported, so the operators depend on neither library.
+Their classes are looked up only in modules that are already imported, so the operators depend on none of the libraries.
 """
 
 import sys
@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import modes
+from .. import dense, modes
 from ..subclassing import Mixin, subclass
-from . import fusion, module
+from . import fusion, module, per_sample
+from .operator import is_channels_last
 
+_MEDNEXT = "monai.networks.blocks.mednext_block"
 _MLPS: set[type] = set()
 
 
@@ -78,6 +80,37 @@ class FusedConvNeXtBlock(Mixin):
         return fusion.norm_act(None, y, residual=self.shortcut(x), drop_path=self.drop_path, layer_scale=self.gamma)
 
 
+class FusedMedNeXtBlock(Mixin):
+    """Its norm feeds the 1x1 layers in channels-last and 16 bits, and its sum goes back to the input's layout."""
+
+    _restates = "MedNeXtBlock"
+    KNOWN_NAMES = frozenset(("conv1", "norm", "conv2", "act", "conv3", "do_res", "dim", "torch", "mean")) | {
+        f"global_resp_{name}" for name in ("norm", "gamma", "beta")
+    }
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        norm, widen, narrow = self.norm, self.conv2, self.conv3
+        is_plain = (
+            fusion.can_enter(norm, module.GroupNorm, x) and fusion.is_pointwise(widen) and fusion.is_pointwise(narrow)
+        )
+        if (
+            not is_plain
+            or self.global_resp_norm
+            or x.dim() != widen.weight.dim()
+            or modes.autocast_dtype(x).itemsize != 2
+        ):
+            return super().forward(x)  # type: ignore[misc]
+        y, residual = self.conv1(x), x if self.do_res else None
+        channels_last = is_channels_last(y if residual is None else residual)
+        options = per_sample.Options(norm.num_groups, norm.eps, "none", y.dtype, channels_last=True)
+        normalised = per_sample.GROUP_NORM.attempt((y, norm.weight, norm.bias), options)
+        y = dense.pointwise(narrow, self.act(dense.pointwise(widen, norm(y) if normalised is None else normalised)))
+        if channels_last:
+            return y if residual is None else residual + y
+        output = fusion.attempt_batch_norm(None, y, "none", residual, channels_last=False)
+        return (y.contiguous() if residual is None else residual + y) if output is None else output
+
+
 def _starts_with_linear(mlp: Any) -> bool:
     return type(mlp) in _MLPS and type(mlp.fc1) is nn.Linear
 
@@ -110,6 +143,10 @@ def find_classes() -> dict[type, type]:
     block = _imported("timm.models.convnext.ConvNeXtBlock")
     if block and FusedConvNeXtBlock.KNOWN_NAMES.issuperset(block.forward.__code__.co_names):
         mixins[block] = FusedConvNeXtBlock
+    block = _imported(f"{_MEDNEXT}.MedNeXtBlock")
+    if block and FusedMedNeXtBlock.KNOWN_NAMES.issuperset(block.forward.__code__.co_names):
+        blocks = (_imported(f"{_MEDNEXT}.MedNeXt{kind}Block") for kind in ("", "Down", "Up"))
+        mixins |= dict.fromkeys(filter(None, blocks), FusedMedNeXtBlock)
     if layers := _imported("timm.layers"):
         fusion.ACTIVATIONS[layers.activations.GELU] = "gelu"
         fusion.DROP_PATHS.add(layers.DropPath)

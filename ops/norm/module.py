@@ -14,8 +14,8 @@ from ..runtime import capture
 from ..subclassing import Mixin
 from . import fusion, per_sample
 
-# With fewer values, PyTorch's kernels take less time than the host needs to launch ours.
-FEWEST_VALUES = 2**23
+# With fewer values, ours save the GPU too little to make up for the longer time that the host needs to launch them.
+FEWEST_VALUES = 3 * 2**23
 
 
 def is_worth_fusing(x: Any) -> bool:
@@ -54,7 +54,7 @@ class FusedGroupNorm(FusedLayer):
         # PyTorch's layer refuses the last case, and on a GPU gives a contiguous result.
         if self.__dict__.get("_fast_norm") or input.dim() < 2 or input.numel() == self.num_groups:
             return None
-        options = per_sample.Options(self.num_groups, self.eps, activation, modes.float32_under_autocast(input))
+        options = per_sample.Options(self.num_groups, self.eps, activation, modes.float32_under_autocast(input), False)
         return per_sample.GROUP_NORM.attempt((input.contiguous(), self.weight, self.bias), options)
 
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ...errors import InputError
 from .. import backends, binding, layout, modes, torch_internals
 from ..binding import Gradients, Operands
-from ..layout import Sizes
+from ..layout import Sizes, dense_strides
 from ..runtime import gpu as runtime
 from ..runtime.errors import KernelUnavailableError
 from ..runtime.plan import Gpu
@@ -214,6 +215,16 @@ class BoundCall:
     def __init__(self, operator: FusedOperator, passes: Passes, operands: Operands, options: Any) -> None:
         self.operator, self.passes, self.options = operator, passes, options
         self._count, self._summand = len(operands), operator.summand(operands, options)
+        # A channels-last kernel differs only in the strides of its axes of length 1, but DDP warns of that.
+        self._own_strides = {
+            place: each.stride()
+            for place, each in enumerate(operands)
+            if place
+            and isinstance(each, Parameter)
+            and each.is_contiguous()
+            and place != self._summand
+            and each.stride() != dense_strides(each.shape, False)
+        }
 
     def forward(self, operands: Operands, needed: Sequence[bool] | None) -> tuple[Tensor, Operands]:
         output, *extras = self.passes.forward(operands)
@@ -223,6 +234,9 @@ class BoundCall:
     def backward(self, grad_output: Tensor, saved: Operands, needed: Sequence[bool]) -> Gradients:
         gradients = self.passes.backward(grad_output, saved[: self._count], saved[self._count :], needed)
         backends.note_run("custom")
+        for place, strides in self._own_strides.items():
+            if needed[place]:
+                gradients[place].as_strided_(gradients[place].shape, strides)
         return self._with_summand(gradients, grad_output)
 
     def traced_backward(self, grad_output: Tensor, saved: Operands, needed: Sequence[bool]) -> Gradients:
@@ -269,4 +283,4 @@ def unpacked(tensors: Sequence[Any], present: Sequence[bool]) -> list:
 
 
 def _empty(like: Tensor, form: Form) -> Tensor:
-    return like.new_empty_strided(form.shape, layout.dense_strides(form.shape, form.channels_last), dtype=form.dtype)
+    return like.new_empty_strided(form.shape, dense_strides(form.shape, form.channels_last), dtype=form.dtype)

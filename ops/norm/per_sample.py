@@ -14,10 +14,10 @@ from ..binding import Operands
 from ..runtime.plan import Gpu
 from . import arguments, definition, plans
 from .batch import in_form
-from .cuda import Maps, TermSums, problem_of
+from .cuda import TableMaps, TermSums, problem_of
 from .operator import Form, FusedOperator, Passes, is_channels_last
 
-_SCHEMA = "int groups, float eps, str activation, ScalarType dtype"
+_SCHEMA = "int groups, float eps, str activation, ScalarType dtype, bool channels_last"
 
 
 class Options(NamedTuple):
@@ -25,6 +25,7 @@ class Options(NamedTuple):
     eps: float
     activation: str
     dtype: torch.dtype  # of the output
+    channels_last: bool  # of the output
 
 
 class GroupNorm(FusedOperator):
@@ -53,14 +54,14 @@ class GroupNorm(FusedOperator):
     def results(self, operands: Operands, options: Options) -> list[Form]:
         input = operands[0]
         table = Form((input.shape[0], 4, input.shape[1]), torch.float32)
-        return [Form(input.shape, options.dtype, is_channels_last(input)), table]
+        return [Form(input.shape, options.dtype, options.channels_last), table]
 
     def bind(self, operands: Operands, options: Options, gpu: Gpu) -> Passes:
         output = self.results(operands, options)[0]
-        input = output._replace(dtype=operands[0].dtype)
+        input = Form(output.shape, operands[0].dtype, is_channels_last(operands[0]))
         dtype = arguments.parameter_dtype(operands[1:])
         problem = problem_of(input, output, dtype, plans.TABLE, activation=options.activation, eps=options.eps)
-        return _Passes(Maps(problem, input, output, gpu), self.kernels, options.groups)
+        return _Passes(TableMaps(problem, input, output, gpu), self.kernels, options.groups)
 
 
 class GlobalResponseNorm(GroupNorm):
@@ -73,33 +74,25 @@ class GlobalResponseNorm(GroupNorm):
 
 
 class _Passes:
-    def __init__(self, maps: Maps, kernels: str, groups: int) -> None:
+    def __init__(self, maps: TableMaps, kernels: str, groups: int) -> None:
         self._maps, problem, gpu = maps, maps.problem, maps.gpu
         self._table = gpu.bind(plans.table(f"{kernels}_table", problem, groups, maps.statistics.records))
         self._slopes = gpu.bind(plans.table(f"{kernels}_slopes", problem, groups, maps.gradient_sums.records))
-        self._new_table = gpu.allocator((problem.batch, 4, problem.channels), torch.float32)
-        self._new_pairs = gpu.allocator((problem.batch, 2, problem.channels), torch.float32)
         self._sum_terms = TermSums(problem.batch, problem.channels, problem.parameter_dtype, gpu)
 
     def forward(self, operands: Operands) -> tuple[Tensor, ...]:
         maps, (input, weight, bias) = self._maps, operands
-        input = layout.dense(input, maps.input_format)
-        table, output = self._new_table(), maps.new_output()
+        input, table = layout.dense(input, maps.input_format), maps.new_table()
         self._table(maps.record_statistics((input,), maps.absent), weight, bias, table)
-        maps.forward(input, *(None,) * 8, table, None, output)
-        return output, table
+        return maps.apply(input, table), table
 
     def backward(self, grad_output: Tensor, operands: Operands, extras: Operands, needed: Sequence[bool]) -> list:
-        maps, (input, weight, _), (table,) = self._maps, operands, extras
-        leading = layout.dense(input, maps.input_format), *(None,) * 5, table
-        grad_output = layout.dense(grad_output, maps.output_format)
-        launch, new_records, _ = maps.gradient_sums
-        records, slopes, terms = new_records(), self._new_pairs(), self._new_pairs()
-        launch(*leading, grad_output, records, None, None)
-        self._slopes(records, weight, table, slopes, terms)
-        grad_input = maps.new_input() if needed[0] else None
-        if needed[0]:
-            maps.backward(*leading, grad_output, slopes, grad_input, *(None,) * 4)
+        (input, weight, _), (table,), terms = operands, extras, self._maps.new_pairs()
+
+        def find_slopes(records: Tensor, slopes: Tensor) -> None:
+            self._slopes(records, weight, table, slopes, terms)
+
+        grad_input = self._maps.input_gradient(input, table, grad_output, find_slopes, needed[0])
         return [grad_input, *self._sum_terms(terms, needed[1:])]
 
 

@@ -13,6 +13,7 @@ KERNELS = Path(__file__).parent / "kernels"
 ACTIVATIONS = ("none", "relu", "relu6", "gelu", "silu", "hardswish")
 MOST_BRANCHES = 6
 MOST_ROWS = 2**30  # pixels in a batch
+MOST_EXCITED = 12288  # channels and hidden units, which shared memory holds
 SPLITS, RANKS, RUNNING, TABLE = range(4)  # where the statistics come from, as in tiles.cuh
 
 _MOST_PARTS = 16
@@ -41,18 +42,34 @@ class Tuning(NamedTuple):
     registers: int  # of a thread
     strip_bytes: int  # of one pixel, where channels are last
     bytes_in_flight: int  # of a thread
+    waves: int = 1  # of blocks
 
 
 def tuning(kernel: str, problem: Problem) -> Tuning:
-    if kernel == "statistics":
-        return Tuning(512, 64, 64, 64)
-    if problem.planar_input != problem.planar_output:
-        return Tuning(256, 80 if problem.branches == 1 else 128, 32, 64)
-    if problem.branches > 1:
+    """Measured on an H200. Only the strips follow the sizes, since they need no other compilation."""
+    p = problem
+    if p.planar_input and p.planar_output:
+        if p.branches > 1 and kernel != "statistics":
+            return Tuning(256, 128, 0, 64)
+        return Tuning(256 if kernel in ("gradient_sums", "backward") else 128, 64, 0, 64)
+    if p.planar_input != p.planar_output:
+        if p.branches > 2:
+            return Tuning(256, 128, 32, 128, 4 if kernel == "backward" else 1)
+        if kernel == "forward":
+            return Tuning(256, 80, 32, 32)
+        if p.planar_input:
+            return Tuning(512 if kernel == "backward" else 256, 128, 32, 128)
+        return Tuning(512, 64, 64, 64) if kernel == "gradient_sums" else Tuning(256, 128, 128, 128)
+    # Wide strips suit the memory, but in the second kernel each block merges the records of its whole strip.
+    exceeds_cache = p.batch * p.pixels * p.channels * p.dtype.itemsize > 2**25
+    strip_bytes = (256 if p.channels > 128 else 128) if exceeds_cache else 64
+    if kernel in ("statistics", "channel_sums"):
+        return Tuning(512, 128, max(strip_bytes, 128), 128)
+    if p.branches > 1:
         return Tuning(256, 128, 64, 64)
-    if problem.planar_input:
-        return Tuning(256, 64, 64, 64)
-    return Tuning(256, 80, 64, 64) if kernel == "forward" else Tuning(256, 128, 64, 128)
+    if kernel == "gradient_sums":
+        return Tuning(256, 128, min(strip_bytes, 128), 128)
+    return Tuning(512, 64, strip_bytes, 64) if kernel == "forward" else Tuning(512, 128, strip_bytes, 128)
 
 
 class Plan(NamedTuple):
@@ -63,6 +80,10 @@ class Plan(NamedTuple):
 def statistics(problem: Problem, properties: GpuProperties) -> Plan:
     of_inputs = problem._replace(output_dtype=problem.dtype, planar_output=problem.planar_input)
     return _plan("statistics", of_inputs._replace(parameter_dtype=torch.float32), properties, 0, {})
+
+
+def channel_sums(problem: Problem, properties: GpuProperties) -> Plan:
+    return _plan("channel_sums", problem, properties, 0, {})
 
 
 def forward(problem: Problem, properties: GpuProperties, records: int, with_maps: bool = True) -> Launch:
@@ -88,6 +109,19 @@ def table(kernel: str, problem: Problem, groups: int, records: int) -> Launch:
     sizes = (problem.channels, problem.pixels, group_channels, *divisor(groups), splits, *as_integers(problem.eps))
     variant = Variant(KERNELS / f"{kernel}.cu", (("PARAMETER", ELEMENTS[problem.parameter_dtype]),))
     return Launch(variant, (problem.batch * groups, 1, 1), threads, 128, sizes)
+
+
+def excitation(kernel: str, problem: Problem, hidden: int, records: int) -> Launch:
+    """Of a kernel of excitation.cuh."""
+    launch = table(f"excitation_{kernel}", problem, 1, records)
+    threads = min(1024, 32 * ceil_div(problem.channels, 4))
+    return launch._replace(threads=threads, shared_bytes=4 * (problem.channels + hidden), sizes=(*launch.sizes, hidden))
+
+
+def excitation_gradients(problem: Problem, hidden: int) -> Launch:
+    variant = Variant(KERNELS / "excitation_gradients.cu", (("PARAMETER", ELEMENTS[problem.parameter_dtype]),))
+    sizes = problem.batch, *divisors(problem.channels, hidden)
+    return Launch(variant, (ceil_div(problem.channels * hidden, 128), 2, 1), 128, 0, sizes)
 
 
 def sum_terms(count: int, channels: int, dtype: torch.dtype) -> Launch:
@@ -123,7 +157,7 @@ def _plan(
     kernel: str, problem: Problem, properties: GpuProperties, records: int, own: dict, with_maps: bool = True
 ) -> Plan:
     """Cuts the tiles into as many splits as fill the GPU once."""
-    p, (threads, registers, strip_bytes, bytes_in_flight) = problem, tuning(kernel, problem)
+    p, (threads, registers, strip_bytes, bytes_in_flight, waves) = problem, tuning(kernel, problem)
     columns, pixels = _tile(kernel, p)
     blocks, layers = 2**16 // (threads * registers), p.branches if kernel == "statistics" else 1
     outputs_read = own.get("RESIDUAL", 0) + (kernel in ("gradient_sums", "backward"))
@@ -138,7 +172,7 @@ def _plan(
 
     segments, sample_tiles = p.batch if p.source == TABLE else 1, p.pixels // pixels
     segment_tiles = p.batch // segments * sample_tiles
-    wanted = max(1, blocks * properties.multiprocessors // (strips * segments * layers))
+    wanted = max(1, waves * blocks * properties.multiprocessors // (strips * segments * layers))
     split_tiles = min(max(ceil_div(segment_tiles, wanted), slots), _MOST_THREAD_TILES * slots)
     splits = ceil_div(segment_tiles, split_tiles) if with_maps else 1
     sizes = (
@@ -149,7 +183,7 @@ def _plan(
     settings = type_settings(p.dtype, p.output_dtype, p.parameter_dtype) | own
     settings |= {"PLANAR_INPUT": int(p.planar_input), "PLANAR_OUTPUT": int(p.planar_output), "BRANCHES": p.branches}
     settings |= {"COLUMNS": columns, "PIXELS": pixels, "THREADS": threads, "BLOCKS": blocks, "AHEAD": ahead}
-    slot_sums = {"statistics": 2, "gradient_sums": 1 + p.branches}.get(kernel, 0) * columns
+    slot_sums = {"statistics": 2, "channel_sums": 1, "gradient_sums": 1 + p.branches}.get(kernel, 0) * columns
     shared_bytes = 4 * ((1 + 4 * p.branches) * width + (1 + 2 * p.branches + slot_sums) * threads)
     variant = Variant(KERNELS / f"norm_{kernel}.cu", tuple(settings.items()))
     return Plan(

@@ -9,6 +9,7 @@ import timm.layers
 import torch
 import torchvision
 from accuracy import relative_error
+from monai.networks.blocks import mednext_block
 from timm.layers.grn import GlobalResponseNorm
 from torch import fx, nn
 from torch.nn.utils import parametrize
@@ -182,3 +183,27 @@ def test_an_unusual_layer_keeps_its_result_and_its_layout(layer, x):
 def test_a_layer_that_is_made_dense_afterwards_runs_as_such():
     layer = changed(ops.accelerate(depthwise()), groups=1, weight=nn.Parameter(torch.randn(8, 8, 3, 3)))
     torch.testing.assert_close(layer(MAP), torch.conv2d(MAP, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)
+@pytest.mark.parametrize("kind", ["", "Down", "Up"])
+def test_mednexts_blocks_mix_channels_last_and_keep_their_layout(kind, layout, device, fused_calls):
+    torch.manual_seed(0)
+    block = getattr(mednext_block, f"MedNeXt{kind}Block")(8, 8, 2, 3, use_residual_connection=True)
+    exact = with_random_weights(block).double()
+    ours = pickle.loads(pickle.dumps(ops.accelerate(copy.deepcopy(exact).float()))).to(device, memory_format=layout)
+    x = torch.randn(2, 8, 4, 4, 6).half().to(memory_format=layout)
+
+    def results(model, x):
+        output = model(x.requires_grad_())
+        upstream = torch.linspace(-1, 2, output.numel()).sin().view(output.shape).to(output)
+        return output, *torch.autograd.grad(output, (x, model.conv2.weight, model.conv3.bias), upstream)
+
+    with torch.autocast(device, torch.float16):
+        got = results(ours, x.to(device, copy=True))
+        assert fused_calls[0][0] == "group_norm" and fused_calls[0][1].channels_last
+        ours.conv2.register_forward_hook(lambda *arguments: None)
+        unfused = ours(x.to(device, torch.float32))
+    assert not fused_calls[-1][1].channels_last
+    assert got[0].is_contiguous(memory_format=layout) and relative_error(got[0], unfused) < 2e-3
+    assert all(relative_error(a.cpu(), b) < 3e-3 for a, b in zip(got, results(exact, x.double()), strict=True))

@@ -6,7 +6,7 @@ import torch
 from emulator import GPUS
 from torch import bfloat16, float16, float32
 from widekernel.ops import layout
-from widekernel.ops.norm import batch, branches, per_pixel, per_sample
+from widekernel.ops.norm import batch, branches, excitation, per_pixel, per_sample
 from widekernel.ops.runtime.plan import GpuProperties
 
 from .dry_run import RecordingGpu
@@ -19,6 +19,7 @@ OPERATORS = {
     "layer": per_pixel.OPERATOR,
     "group": per_sample.GROUP_NORM,
     "response": per_sample.GLOBAL_RESPONSE_NORM,
+    "excitation": excitation.OPERATOR,
 }
 
 
@@ -33,7 +34,7 @@ class Trial(NamedTuple):
     output_dtype: torch.dtype | None = None
     parameter_dtype: torch.dtype = float32
     momentum: float | None = 0.3
-    groups: int = 1
+    groups: int = 1  # or hidden units
     kernels: tuple = ()  # each branch's height, width and dilation
     properties: GpuProperties = GPUS[90]
 
@@ -48,8 +49,10 @@ class Trial(NamedTuple):
         dtype = dtype or self.output_dtype or self.dtype
         if self.kind == "layer":
             return per_pixel.Options(EPS, dtype)
+        if self.kind == "excitation":
+            return excitation.Options(self.activation)
         if self.kind in ("group", "response"):
-            return per_sample.Options(self.groups, EPS, self.activation, dtype)
+            return per_sample.Options(self.groups, EPS, self.activation, dtype, self._is_last(1))
         settings = ("eval" not in self.extras, self.momentum, EPS, self.activation, dtype, self._is_last(1))
         if self.kind == "batch":
             return batch.Options(*settings)
@@ -80,6 +83,13 @@ class Trial(NamedTuple):
             frames = (3,) * (len(self.shape) - 4)
             kernels = [random(channels, 1, *frames, *size).to(output_dtype).float() for *size, _ in self.kernels]
             return [input.to(output_dtype).to(self.dtype), *kernels, *affine, *running], grad_output
+        if self.kind == "excitation":
+            shapes = (self.groups, channels), (self.groups,), (channels, self.groups), (channels,)
+            layers = [(random(*shape) / shape[-1] ** 0.5).to(self.parameter_dtype) for shape in shapes]
+            return [
+                input,
+                *(None if each.dim() == 1 and "plain" in self.extras else each for each in layers),
+            ], grad_output
         if self.kind != "batch":
             return [input, *affine], grad_output
         keep = (torch.arange(self.shape[0], device=input.device) % 3 != 1).mul(1.25).to(output_dtype)
@@ -163,5 +173,8 @@ NORM = [
     Trial("several warps", "layer", (11, 1031), float16, output_dtype=float32, properties=ONE),
     Trial("groups", "group", (3, 12, 40, 30), float32, "silu", groups=3),
     Trial("instances", "group", (2, 3, 4, 6, 10), bfloat16, layouts="CC", groups=3, output_dtype=float32),
+    Trial("to channels-last", "group", (2, 8, 3, 5, 7), float16, layouts="CL", groups=8),
     Trial("wide", "response", (3, 68, 6, 7), float32, properties=ONE),
+    Trial("gates", "excitation", (3, 140, 9, 5), float32, groups=35),
+    Trial("gated clips", "excitation", (2, 5, 4, 20, 22), bfloat16, "silu", "CC", "plain", groups=9),
 ]

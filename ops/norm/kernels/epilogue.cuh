@@ -22,17 +22,38 @@ __device__ __forceinline__ float value_or(const Parameter* values, int channel, 
 
 struct Parameters {
   const Parameter *layer_scale, *weight[BRANCHES], *bias[BRANCHES];
+};
 
-  // Sets the channel's forward coefficients.
-  __device__ __forceinline__ void apply(const Place& place, const float (&mean)[BRANCHES],
-                                        const float (&inverse_deviation)[BRANCHES]) const {
-    const float gain = value_or(layer_scale, place.channel, 1);
+// What a thread that `has_channel` knows of it. Kernels read it before the records, so that both arrive together.
+struct Channel {
+  float gain, weight[BRANCHES], bias[BRANCHES], mean[BRANCHES], inverse_deviation[BRANCHES];
+
+  __device__ __forceinline__ void read(const Place& place, const Parameters& parameters) {
+    gain = value_or(parameters.layer_scale, place.channel, 1);
+#pragma unroll
+    for (int b = 0; b < BRANCHES; b++) {
+      weight[b] = value_or(parameters.weight[b], place.channel, 1);
+      bias[b] = value_or(parameters.bias[b], place.channel, 0);
+    }
+  }
+
+  __device__ __forceinline__ void read(const Place& place, const Parameters& parameters, const float* saved) {
+    read(place, parameters);
+#pragma unroll
+    for (int b = 0; b < BRANCHES; b++) {
+      mean[b] = saved[statistic_at(place.shape, 0, 2 * b) + place.channel];
+      inverse_deviation[b] = saved[statistic_at(place.shape, 0, 2 * b + 1) + place.channel];
+    }
+  }
+
+  // Sets the forward coefficients.
+  __device__ __forceinline__ void apply(const Place& place) const {
     float shift = 0;
 #pragma unroll
     for (int b = 0; b < BRANCHES; b++) {
       coefficient(place, of_branch(b, MEAN)) = mean[b];
-      coefficient(place, of_branch(b, SCALE)) = gain * value_or(weight[b], place.channel, 1) * inverse_deviation[b];
-      shift += value_or(bias[b], place.channel, 0);
+      coefficient(place, of_branch(b, SCALE)) = gain * weight[b] * inverse_deviation[b];
+      shift += bias[b];
     }
     coefficient(place, SHIFT) = gain * shift;
   }
@@ -42,21 +63,10 @@ struct Parameters {
 __device__ __forceinline__ void apply_table(const Place& place, const float* table) {
   const i64 channels = place.shape.channels;
   table += 4 * channels * place.segment + place.channel;
-  coefficient(place, MEAN) = table[0];
-  coefficient(place, SCALE) = table[channels];
-  coefficient(place, SHIFT) = table[2 * channels];
-}
-
-// Sets the coefficients that the forward pass had. It saved its table, or its means and inverse deviations.
-__device__ __forceinline__ void apply_saved(const Place& place, const Parameters& parameters, const float* saved) {
-  if (place.shape.source == TABLE) return apply_table(place, saved);
-  float mean[BRANCHES], inverse_deviation[BRANCHES];
-#pragma unroll
-  for (int b = 0; b < BRANCHES; b++) {
-    mean[b] = saved[statistic_at(place.shape, 0, 2 * b) + place.channel];
-    inverse_deviation[b] = saved[statistic_at(place.shape, 0, 2 * b + 1) + place.channel];
-  }
-  parameters.apply(place, mean, inverse_deviation);
+  const float mean = table[0], scale = table[channels], shift = table[2 * channels];
+  coefficient(place, MEAN) = mean;
+  coefficient(place, SCALE) = scale;
+  coefficient(place, SHIFT) = shift;
 }
 
 struct Operands {

@@ -12,6 +12,10 @@ struct Gradients {
   Parameter *layer_scale, *weight[BRANCHES], *bias[BRANCHES];
 };
 
+struct Record {
+  float sums[1 + BRANCHES];
+};
+
 __device__ __forceinline__ void put(Parameter* values, int channel, float value) {
   if (values) values[channel] = narrow<Parameter>(value);
 }
@@ -20,33 +24,41 @@ __device__ __forceinline__ void set_slopes(const Place& place, const Parameters&
                                            const Gradients& gradients, const float* saved, const float* records) {
   const Shape& shape = place.shape;
   const int channel = place.channel;
+  Channel own;
+  if (place.has_channel()) own.read(place, parameters, saved);
+  const float count = saved[statistic_at(shape, 0, 2 * BRANCHES)];
   float sums[1 + BRANCHES] = {};
-#pragma unroll(BRANCHES > 2 ? 1 : 4)
-  for (int record = place.part; place.has_part() && record < shape.records; record += shape.parts) {
+  const auto read = [&](int index) {
+    Record record;
 #pragma unroll
-    for (int i = 0; i <= BRANCHES; i++) sums[i] += records[(i64(record) * (1 + BRANCHES) + i) * shape.channels + channel];
-  }
+    for (int i = 0; i <= BRANCHES; i++) record.sums[i] = records[(i64(index) * (1 + BRANCHES) + i) * shape.channels + channel];
+    return record;
+  };
+  const int end = place.has_part() ? shape.records : 0;
+  for_reads<(BRANCHES > 2 ? 1 : 4)>(place.part, end, shape.parts, read, [&](int, const Record& record) {
+#pragma unroll
+    for (int i = 0; i <= BRANCHES; i++) sums[i] += record.sums[i];
+  });
   sum_over_parts(place, sums);
   if (!place.has_channel()) return;
 
-  const float count = saved[statistic_at(shape, 0, 2 * BRANCHES)];
+  own.apply(place);
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) {
-    const float inverse_deviation = saved[statistic_at(shape, 0, 2 * b + 1) + channel];
+    const float inverse_deviation = own.inverse_deviation[b];
     const float per_value = coefficient(place, of_branch(b, SCALE)) / count;
     sums[1 + b] *= inverse_deviation;
     coefficient(place, of_branch(b, OFFSET)) = per_value * sums[0];
     coefficient(place, of_branch(b, SLOPE)) = per_value * sums[1 + b] * inverse_deviation;
   }
   if (!place.opens_segment) return;
-  const float gain = value_or(parameters.layer_scale, channel, 1);
   float of_gain = 0;
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) {
-    put(gradients.weight[b], channel, gain * sums[1 + b]);
-    put(gradients.bias[b], channel, gain * sums[0]);
-    of_gain += value_or(parameters.weight[b], channel, 1) * sums[1 + b];
-    if (parameters.bias[b]) of_gain += widen(parameters.bias[b][channel]) * sums[0];
+    put(gradients.weight[b], channel, own.gain * sums[1 + b]);
+    put(gradients.bias[b], channel, own.gain * sums[0]);
+    of_gain += own.weight[b] * sums[1 + b];
+    if (parameters.bias[b]) of_gain += own.bias[b] * sums[0];
   }
   put(gradients.layer_scale, channel, of_gain);
 }
@@ -64,13 +76,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   Affine affine;
   const auto prepare = [&] {
     const Parameters parameters = {layer_scale, {EACH(weight)}, {EACH(bias)}};
-    if (place.has_channel()) apply_saved(place, parameters, saved);
     if (shape.source != TABLE) {
       set_slopes(place, parameters, {grad_layer_scale, {EACH(grad_weight)}, {EACH(grad_bias)}}, saved, records);
     } else if (place.has_channel()) {
       const float* const own = records + 2LL * shape.channels * place.segment + place.channel;
-      coefficient(place, OFFSET) = own[0];
-      coefficient(place, SLOPE) = own[shape.channels];
+      const float offset = own[0], slope = own[shape.channels];
+      apply_table(place, saved);
+      coefficient(place, OFFSET) = offset;
+      coefficient(place, SLOPE) = slope;
     }
     affine.start(place);
   };

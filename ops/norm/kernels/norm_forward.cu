@@ -9,6 +9,11 @@ struct Running {
   const i64* batches[BRANCHES];
 };
 
+struct Record {
+  Moments of[BRANCHES];
+  float count;
+};
+
 // Gives the count, and to threads that have a channel its moments.
 __device__ __forceinline__ float merge(const Place& place, const float* records, Moments (&moments)[BRANCHES]) {
   const Shape& shape = place.shape;
@@ -16,19 +21,25 @@ __device__ __forceinline__ float merge(const Place& place, const float* records,
   if (place.has_part()) {
 #pragma unroll
     for (int b = 0; b < BRANCHES; b++) pivots[b] = records[statistic_at(shape, 0, 2 * b) + place.channel];
-#pragma unroll(BRANCHES > 2 ? 1 : 4)
-    for (int record = place.part; record < shape.records; record += shape.parts) {
-      const float count = records[statistic_at(shape, record, 2 * BRANCHES)];
-      sums[2 * BRANCHES] += count;
+    const auto read = [&](int index) {
+      Record record;
+      record.count = records[statistic_at(shape, index, 2 * BRANCHES)];
 #pragma unroll
       for (int b = 0; b < BRANCHES; b++) {
-        Moments part = {records[statistic_at(shape, record, 2 * b) + place.channel],
-                        records[statistic_at(shape, record, 2 * b + 1) + place.channel]};
-        if (BRANCHES == 1 && shape.source == RANKS)
-          part.squares = count ? count * (reciprocal(part.squares * part.squares) - shape.eps) : 0;
-        include(sums[2 * b], sums[2 * b + 1], pivots[b], count, part);
+        record.of[b] = {records[statistic_at(shape, index, 2 * b) + place.channel],
+                        records[statistic_at(shape, index, 2 * b + 1) + place.channel]};
       }
-    }
+      return record;
+    };
+    constexpr int IN_FLIGHT = BRANCHES > 2 || (PLANAR_INPUT && PLANAR_OUTPUT) ? 1 : 4 / BRANCHES;
+    for_reads<IN_FLIGHT>(place.part, shape.records, shape.parts, read, [&](int, Record record) {
+      sums[2 * BRANCHES] += record.count;
+      float& squares = record.of[0].squares;
+      if (BRANCHES == 1 && shape.source == RANKS)
+        squares = record.count ? record.count * (reciprocal(squares * squares) - shape.eps) : 0;
+#pragma unroll
+      for (int b = 0; b < BRANCHES; b++) include(sums[2 * b], sums[2 * b + 1], pivots[b], record.count, record.of[b]);
+    });
   }
   sum_over_parts(place, sums);
 #pragma unroll
@@ -36,36 +47,42 @@ __device__ __forceinline__ float merge(const Place& place, const float* records,
   return sums[2 * BRANCHES];
 }
 
-__device__ __forceinline__ void move(Parameter& running, float value, float momentum) {
-  running = narrow<Parameter>((1 - momentum) * widen(running) + momentum * value);
-}
-
 __device__ __forceinline__ void set_coefficients(const Place& place, const Parameters& parameters,
                                                  const Running& running, const float* records, float* saved) {
   const Shape& shape = place.shape;
   const int channel = place.channel;
   const bool from_batch = shape.source != RUNNING;
+  Channel own;
+  float running_mean[BRANCHES], running_variance[BRANCHES];
+  if (place.has_channel()) {
+    own.read(place, parameters);
+    const bool reads = !from_batch || place.opens_segment;
+#pragma unroll
+    for (int b = 0; b < BRANCHES; b++) {
+      running_mean[b] = value_or(reads ? running.mean[b] : nullptr, channel, 0);
+      running_variance[b] = value_or(reads ? running.variance[b] : nullptr, channel, 1);
+    }
+  }
   Moments moments[BRANCHES];
   const float count = from_batch ? merge(place, records, moments) : 1;
   if (!place.has_channel()) return;
 
-  float mean[BRANCHES], inverse_deviation[BRANCHES];
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) {
-    mean[b] = from_batch ? moments[b].mean : value_or(running.mean[b], channel, 0);
-    const float variance = from_batch ? moments[b].squares / count : value_or(running.variance[b], channel, 1);
-    inverse_deviation[b] = 1 / sqrtf(variance + shape.eps);
+    own.mean[b] = from_batch ? moments[b].mean : running_mean[b];
+    own.inverse_deviation[b] = 1 / sqrtf((from_batch ? moments[b].squares / count : running_variance[b]) + shape.eps);
   }
-  parameters.apply(place, mean, inverse_deviation);
+  own.apply(place);
   if (!place.opens_segment || !saved) return;
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) {
-    saved[statistic_at(shape, 0, 2 * b) + channel] = mean[b];
-    saved[statistic_at(shape, 0, 2 * b + 1) + channel] = inverse_deviation[b];
+    saved[statistic_at(shape, 0, 2 * b) + channel] = own.mean[b];
+    saved[statistic_at(shape, 0, 2 * b + 1) + channel] = own.inverse_deviation[b];
     if (!from_batch || !running.mean[b]) continue;
     const float momentum = shape.momentum < 0 ? reciprocal(*running.batches[b]) : shape.momentum;
-    move(running.mean[b][channel], mean[b], momentum);
-    move(running.variance[b][channel], moments[b].squares / (count - 1), momentum);
+    const auto moved = [&](float old, float value) { return narrow<Parameter>((1 - momentum) * old + momentum * value); };
+    running.mean[b][channel] = moved(running_mean[b], own.mean[b]);
+    running.variance[b][channel] = moved(running_variance[b], moments[b].squares / (count - 1));
   }
   if (channel == 0) saved[statistic_at(shape, 0, 2 * BRANCHES)] = count;
 }

@@ -16,7 +16,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   Input* const grad_inputs[] = {EACH(grad_input)};
   Affine affine;
   const auto prepare = [&] {
-    if (place.has_channel()) apply_saved(place, {layer_scale, {EACH(weight)}, {EACH(bias)}}, saved);
+    if (place.has_channel() && shape.source == TABLE) {
+      apply_table(place, saved);
+    } else if (place.has_channel()) {
+      Channel channel;
+      channel.read(place, {layer_scale, {EACH(weight)}, {EACH(bias)}}, saved);
+      channel.apply(place);
+    }
     affine.start(place);
   };
   float own[1 + BRANCHES][COLUMNS] = {}, sums[1 + BRANCHES];

@@ -88,6 +88,22 @@ __device__ __forceinline__ Bits<T, COUNT> gather(const Bits<T, WIDTH> (&rows)[CO
   return line;
 }
 
+// Calls `use(index, read(index))` from `first` to `end`, with COUNT reads in flight. In an unrolled loop the compiler
+// would wait for each read before it tests whether there is another.
+template <int COUNT, class Read, class Use>
+__device__ __forceinline__ void for_reads(int first, int end, int step, Read read, Use use) {
+#pragma unroll 1
+  for (; first < end; first += COUNT * step) {
+    decltype(read(0)) held[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) held[i] = read(first + i * step < end ? first + i * step : first);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      if (first + i * step < end) use(first + i * step, held[i]);
+    }
+  }
+}
+
 template <int N> struct Constant {
   static constexpr int VALUE = N;
 };

@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 import torch
-import torch.nn.functional as F
 from accuracy import relative_error
 from timm.layers import freeze_batch_norm_2d
 from timm.utils import reparameterize_model
@@ -13,6 +12,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from widekernel import models, ops
 from widekernel.models.layers import matrix_product
+from widekernel.ops import dense
 from widekernel.ops.norm import fusion
 
 NORMS = 12  # fused calls of the network below, whose two branches are one
@@ -22,10 +22,10 @@ FAMILIES = {
     "slak_nano": (ONE_BLOCK | {"kernel_sizes": (7,)}, {"batch_norm": 1, "depthwise_branches": 1, "layer_norm": 3}),
     "unireplknet_mini": (
         ONE_BLOCK | {"kernel_sizes": (7,)},
-        {"batch_norm": 2, "depthwise_branches": 1, "layer_norm": 3, "global_response_norm": 1},
+        {"batch_norm": 2, "depthwise_branches": 1, "layer_norm": 3, "global_response_norm": 1, "squeeze_excite": 1},
     ),
     "flash_internimage_nano": (ONE_BLOCK, {"batch_norm": 1, "layer_norm": 5}),
-    "x3d_nano": (ONE_BLOCK | {"depths": (2,)}, {"batch_norm": 8}),
+    "x3d_nano": (ONE_BLOCK | {"depths": (2,)}, {"batch_norm": 8, "squeeze_excite": 1}),
     "csn_nano": (ONE_BLOCK | {"widths": (16,)}, {"batch_norm": 5}),
 }
 
@@ -244,8 +244,8 @@ def test_odd_widths_are_filled_up_unless_a_hook_would_see_it(widths, hidden, dev
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Linear(*widths[:2]), nn.GELU(), nn.Linear(*widths[1:])).to(device)
     x = torch.randn(2, 5, widths[0], device=device, requires_grad=True)
-    want, shapes, linear = layers(x), [], F.linear
-    monkeypatch.setattr(F, "linear", lambda *operands: shapes.append(operands[1].shape) or linear(*operands))
+    want, shapes, attempt = layers(x), [], dense.attempt
+    monkeypatch.setattr(dense, "attempt", lambda *operands: shapes.append(operands[1].shape) or attempt(*operands))
     with torch.autocast(device, torch.float16):
         got = matrix_product.feed_forward(*layers, x)
         layers[1].register_forward_hook(lambda *arguments: None)

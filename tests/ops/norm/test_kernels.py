@@ -40,6 +40,8 @@ FULL_SIZE = [
     Trial("MedNeXt", "group", (2, 32, 48, 48, 48), bfloat16, groups=32),
     Trial("one group", "group", (3, 96, 28, 28), float16, layouts="CC"),
     Trial("UniRepLKNet", "response", (8, 2560, 7, 7), bfloat16),
+    Trial("UniRepLKNet", "excitation", (65, 640, 7, 7), bfloat16, groups=160),
+    Trial("X3D", "excitation", (2, 54, 16, 56, 56), float16, "silu", "CC", groups=8),
 ]
 
 
@@ -86,7 +88,7 @@ def test_on_a_gpu_and_again_bit_for_bit(trial, real):
     torch.testing.assert_close(trial.run(*tensors, gpu), trial.run(*tensors, gpu), rtol=0, atol=0)
 
 
-@named("odd channels", "frozen", "two", "narrow", "wide")
+@named("odd channels", "frozen", "two", "narrow", "wide", "gates")
 def test_each_gradient_by_itself(trial, emulated):
     operands, grad_output = trial.tensors()
     for place in itertools.compress(itertools.count(), trial.needed(operands)):

@@ -19,7 +19,8 @@ SHAPE = (4, 8, 6, 6)
 
 
 def statistics(x):
-    return x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return x.new_zeros(x.shape[1], dtype=dtype), x.new_ones(x.shape[1], dtype=dtype)
 
 
 def kernel(x, size):
@@ -34,6 +35,15 @@ def plain_branches(x, weight, bias):
 def plain_response_norm(x, weight, bias):
     strength = x.square().sum((2, 3), keepdim=True).sqrt()
     return x + weight[:, None, None] * x * strength / (strength.mean(1, keepdim=True) + 1e-6) + bias[:, None, None]
+
+
+def excitation_layers(weight, bias):
+    return torch.stack([weight, bias, -weight]), bias[:3].abs(), torch.stack([bias, weight, weight.flip(0)], 1), weight
+
+
+def plain_squeeze_excite(x, *affine):
+    down, down_bias, up, up_bias = excitation_layers(*affine)
+    return x * F.linear(F.linear(x.mean((2, 3)), down, down_bias).relu(), up, up_bias).sigmoid()[..., None, None]
 
 
 # Each is our call, and the same in PyTorch's own words.
@@ -59,6 +69,10 @@ CALLS = {
         lambda x, *affine: F.silu(F.group_norm(x.contiguous(), 2, *affine)),
     ),
     "global_response_norm": (ops.global_response_norm, plain_response_norm),
+    "squeeze_excite": (
+        lambda x, *affine, **more: ops.squeeze_excite(x, *excitation_layers(*affine), **more),
+        plain_squeeze_excite,
+    ),
 }
 each_call = pytest.mark.parametrize("name", CALLS)
 
@@ -142,7 +156,7 @@ def test_one_compiled_graph_serves_every_batch(name, device, fused_calls):
 
 @pytest.mark.parametrize(
     "trial",
-    [each for each in NORM if each.name in ("few rows", "layer scale", "two", "narrow", "wide", "instances")],
+    [each for each in NORM if each.name in ("few rows", "layer scale", "two", "narrow", "wide", "instances", "gates")],
     ids=str,
 )
 def test_opcheck(trial, device, fused_calls):
@@ -177,6 +191,7 @@ def test_the_flops_of_branches_are_those_of_their_convolutions(device, fused_cal
         (lambda x: ops.layer_norm(x.long()), InputError, "floating-point"),
         (lambda x: ops.layer_norm(x, eps=-1.0), InputError, "eps must not be negative"),
         (lambda x: ops.global_response_norm(x[:, :, 0, 0]), InputError, "at least 3 axes"),
+        (lambda x: ops.squeeze_excite(x, x[0, 0], None, x[0, 0], None), InputError, "down_weight must have shape"),
         (lambda x: ops.depthwise_branches(x, []), InputError, "at least one branch"),
         (lambda x: ops.depthwise_branches(x, [ops.Branch(kernel(x, 4))], True), InputError, "odd sizes"),
         (lambda x: ops.depthwise_branches(x, [ops.Branch(kernel(x, 3))]), InputError, "needs running_mean"),

@@ -87,7 +87,7 @@ def test_fp16_with_a_scaler_and_an_average_copy():
         torch.manual_seed(0)
         model = ops.accelerate(Net().cuda(), graph=graph)
         optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(init_scale=2.0**22)
-        average = torch.optim.swa_utils.AveragedModel(model, use_buffers=True)
+        average = torch.optim.swa_utils.AveragedModel(model)
         for _ in range(20):
             with torch.autocast("cuda", torch.float16), ops.use_backend("custom"):
                 loss = model(batch()).square().mean()
@@ -138,7 +138,7 @@ def test_keywords_nested_outputs_and_an_input_that_needs_a_gradient(with_auxilia
         x = batch().requires_grad_()
         output = model(x, gain=2.0, both=True)
         uses_both = step % 5 == 0 if with_auxiliary is None else with_auxiliary
-        (output["logits"].sum() + (output["more"][0].sum() if uses_both else 0)).backward()
+        (output["logits"].square().mean() + (output["more"][0].square().mean() if uses_both else 0)).backward()
         assert model.unused.grad is None and (uses_both or step % 2 == 0 or model.auxiliary.bias.grad is None)
         return output, x.grad
 
