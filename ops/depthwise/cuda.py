@@ -10,7 +10,6 @@ from torch import Tensor
 from ... import moves
 from ..runtime import gpu as runtime
 from ..runtime.plan import MOST_INDICES, Gpu
-from .aten import add_bias
 from .geometry import Geometry, Sizes
 from .plans import choice, helpers
 from .plans.variants import sum_type, with_weights_in
@@ -45,27 +44,24 @@ class Passes:
     """
 
     def __init__(self, geometry: Geometry, dtype: torch.dtype, weight_dtype: torch.dtype, gpu: Gpu) -> None:
-        self._geometry, self._dtype, self._weight_dtype, self._gpu = geometry, dtype, weight_dtype, gpu
+        self._geometry, self._dtype, self._weight_dtype, self.gpu = geometry, dtype, weight_dtype, gpu
 
     @cached_property
     def forward(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         geometry = self._geometry
-        plan = choice.forward(geometry, self._dtype, self._gpu.properties)
+        plan = choice.forward(geometry, self._dtype, self.gpu.properties)
         return self._correlation(plan, geometry.input_shape, geometry.output_shape)
 
     @cached_property
     def input_gradient(self) -> Callable[..., Tensor]:
         """A transposed convolution also passes its bias."""
         geometry = self._geometry
-        plan = choice.input_gradient(geometry, self._dtype, self._gpu.properties)
-        run = self._correlation(plan, geometry.output_shape, geometry.input_shape)
-        if plan.launch.variant.source.stem == "direct_input_gradient":  # which ignores its bias
-            return lambda grad_output, weight, bias=None: add_bias(run(grad_output, weight), bias)
-        return run
+        plan = choice.input_gradient(geometry, self._dtype, self.gpu.properties)
+        return self._correlation(plan, geometry.output_shape, geometry.input_shape)
 
     @cached_property
     def weight_gradient(self) -> Callable[[Tensor, Tensor], Tensor]:
-        geometry, gpu = self._geometry, self._gpu
+        geometry, gpu = self._geometry, self.gpu
         plan, transposes = choice.weight_gradient(geometry, self._dtype, gpu.properties)
         launch = gpu.bind(with_weights_in(self._weight_dtype, plan))
         new_gradient = gpu.allocator(geometry.weight_shape, self._weight_dtype)
@@ -88,8 +84,8 @@ class Passes:
         return lambda input, grad_output: run(of_input(input), of_output(grad_output))
 
     def _correlation(self, plan: choice.Plan, source_shape: Sizes, shape: Sizes) -> Callable[..., Tensor]:
-        launch = self._gpu.bind(with_weights_in(self._weight_dtype, plan.launch))
-        new_result = self._gpu.allocator(shape, self._dtype, self._geometry.channels_last and not plan.transposes)
+        launch = self.gpu.bind(with_weights_in(self._weight_dtype, plan.launch))
+        new_result = self.gpu.allocator(shape, self._dtype, self._geometry.channels_last and not plan.transposes)
 
         def run(source: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             result = new_result()
@@ -105,8 +101,8 @@ class Passes:
         """Copies a tensor from the other memory format into this one."""
         batch, channels, *size = shape
         rows, columns = (channels, prod(size)) if channels_last else (prod(size), channels)
-        launch = self._gpu.bind(helpers.transpose(batch, rows, columns, self._dtype))
-        new_result = self._gpu.allocator(shape, self._dtype, channels_last)
+        launch = self.gpu.bind(helpers.transpose(batch, rows, columns, self._dtype))
+        new_result = self.gpu.allocator(shape, self._dtype, channels_last)
 
         def run(tensor: Tensor) -> Tensor:
             result = new_result()

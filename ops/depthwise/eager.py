@@ -1,13 +1,15 @@
 """A depthwise convolution, transposed or not, on ordinary tensors, as a `binding.Call`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import backends, binding, layout, modes, torch_internals
 from ..binding import Gradients, Operands
-from . import arguments, definition, operator, widening
+from ..norm.cuda import channel_sums
+from ..norm.operator import Form
+from . import arguments, cuda, definition, operator, widening
 from .dispatch import Convolution
 
 
@@ -30,6 +32,7 @@ class _Call:
         self._widens = self._is_transposed and geometry.output_shape != input.shape
         self._dtype, offered = cast[0].dtype, weight.dtype if bias is None or bias.dtype == weight.dtype else None
         self._convolution = Convolution(geometry, self._dtype, input.device, self._backend, offered)
+        self._channel_sums: Callable[[Tensor], Tensor] | None = None
         self._casts_input = input.dtype != self._dtype
         self._casts_weight = self._convolution.weight_dtype != offered
         # A channels-last weight differs only in the stride of its axis of length 1, but DDP warns of that.
@@ -60,16 +63,26 @@ class _Call:
         (input, weight), convolution = saved, self._convolution
         if needed[0] and needed[1]:
             grad_output = layout.dense(grad_output, convolution.memory_format)  # one copy at most, for both
-        if self._is_transposed:
-            grad_input = convolution.forward(grad_output, weight, None) if needed[0] else None
-            grad_weight = convolution.weight_gradient(grad_output, input) if needed[1] else None
-        else:
-            grad_input = convolution.input_gradient(grad_output, weight) if needed[0] else None
-            grad_weight = convolution.weight_gradient(input, grad_output) if needed[1] else None
-        if grad_weight is not None and self._weight_strides:
-            grad_weight.as_strided_(grad_weight.shape, self._weight_strides)
-        grad_bias = operator.bias_gradient(grad_output, convolution.weight_dtype) if needed[2] else None
-        return grad_input, grad_weight, grad_bias
+        grad_input = None
+        if needed[0]:
+            run = convolution.forward if self._is_transposed else convolution.input_gradient
+            grad_input = run(grad_output, weight, None)
+        grad_weight = self._weight_gradient(input, grad_output) if needed[1] else None
+        return grad_input, grad_weight, self._bias_gradient(grad_output) if needed[2] else None
+
+    def _weight_gradient(self, input: Tensor, grad_output: Tensor) -> Tensor:
+        maps = (grad_output, input) if self._is_transposed else (input, grad_output)
+        gradient = self._convolution.weight_gradient(*maps)
+        return gradient.as_strided_(gradient.shape, self._weight_strides) if self._weight_strides else gradient
+
+    def _bias_gradient(self, grad_output: Tensor) -> Tensor:
+        convolution = self._convolution
+        if not isinstance(convolution.passes, cuda.Passes):
+            return operator.bias_gradient(grad_output, convolution.weight_dtype)
+        if self._channel_sums is None:
+            form = Form(grad_output.shape, self._dtype, convolution.geometry.channels_last)
+            self._channel_sums = channel_sums(form, convolution.weight_dtype, convolution.passes.gpu)
+        return self._channel_sums(layout.dense(grad_output, convolution.memory_format))
 
     def traced_backward(self, grad_output: Tensor, saved: Operands, needed: Sequence[bool]) -> Gradients:
         (input, weight), g = saved, self._convolution.geometry

@@ -1,6 +1,7 @@
 """Depthwise convolution as layers. They add no state to PyTorch's, so either can take the other's place."""
 
 from collections.abc import Callable
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ...errors import InputError
 from .. import backends, layout
 from ..modes import is_transformed
+from ..runtime import capture
 from .functional import (
     depthwise_conv1d,
     depthwise_conv2d,
@@ -18,6 +20,8 @@ from .functional import (
     depthwise_conv_transpose2d,
     depthwise_conv_transpose3d,
 )
+
+FEWEST_PRODUCTS = 2**27  # of a forward pass; PyTorch's three passes then take about 0.3 ms
 
 
 def checked_groups(groups: int | None, in_channels: int, out_channels: int) -> int:
@@ -45,6 +49,22 @@ def _is_depthwise(layer: Any, weight: Tensor) -> bool:
     return True
 
 
+def _is_bound_by_host(layer: Any, input: Any, weight: Tensor) -> bool:
+    """Whether our kernels would save the GPU less time than they cost the host. A graph or a compiler hides that."""
+    if torch.compiler.is_compiling() or type(input) is not Tensor or not input.is_cuda or torch.jit.is_tracing():
+        return False
+    taps = prod(layer.kernel_size)
+    if taps > 49 or max(layer.dilation) > 1 or input.dim() != weight.dim() or input.shape[1] != weight.shape[0]:
+        return False
+    limit = FEWEST_PRODUCTS
+    if input.dim() == 4 and (input.stride(1) == 1 or weight.stride(1) == 1):
+        if input.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"):
+            return False  # cuDNN might use TF32
+        limit *= 8 if layer.kernel_size in ((3, 3), (5, 5)) else 1  # for which cuDNN is fast in channels-last
+    is_small = input.numel() * taps < limit * prod(layer.stride)
+    return is_small and backends.requested(None) == "auto" and not capture.is_under_way()
+
+
 def _checked_input(layer: Any, axes: int, input: Tensor, weight: Tensor) -> Tensor:
     """Channels-last if the weight is, as PyTorch's layer follows either operand."""
     if other_channels(input, axes, layer.groups) is not None:
@@ -58,6 +78,9 @@ def _attempt(
     layer: Any, function: Callable, axes: int, input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor | None:
     """After `None`, a layer goes on to PyTorch's function. That is also all that TorchScript compiles of it."""
+    if axes < 3 and _is_bound_by_host(layer, input, weight):
+        backends.note_run("torch")
+        return None
     if not _is_depthwise(layer, weight):
         return None
     input = _checked_input(layer, axes, input, weight)

@@ -45,7 +45,7 @@ DIRECT = [
     Trial(Case("long-stride", (3, 3, 23, 41), (4, 7), stride=(6, 5), multiplier=2), float64, CONTIGUOUS, ONE),
     Trial(Case("long-stride", (3, 5, 23, 41), 3, stride=7, dilation=6, multiplier=3), float32, CHANNELS_LAST, ONE),
     Trial(Case("long-dilation", (2, 3, 19, 31), 3, dilation=(2, 9)), bfloat16, CONTIGUOUS, ONE),
-    Trial(Case("video", (2, 3, 9, 13, 12), (5, 7, 5), (2, 1, 2), dilation=(1, 2, 1)), float16, CONTIGUOUS, ONE),
+    Trial(Case("video", (2, 3, 9, 13, 12), (5, 7, 5), (2, 1, 2), dilation=(1, 2, 1)), float32, CONTIGUOUS, ONE),
     Trial(Case("video", (2, 10, 5, 9, 11), 3, stride=(1, 2, 2)), float64, CHANNELS_LAST, ONE),
 ]
 

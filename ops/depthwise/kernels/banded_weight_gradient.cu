@@ -26,7 +26,7 @@ using Bands = float[SHIFTS][BAND_TILES][4];
 
 struct Shape {
   Patching patching;
-  Divisor shift_groups, slices, kernel_frames, kernel_height, kernel_width;
+  Divisor shift_groups, slices, kernel_frames, kernel_height, kernel_width;  // as it is stored
   int total_bytes;
 };
 
@@ -132,14 +132,15 @@ __device__ __forceinline__ void add_diagonals(float* totals, const Bands& bands,
 __device__ __forceinline__ void store_totals(Weight* dw, float* splits, const float* totals, const Shape& shape,
                                              const Origin& origin, int split) {
   const Patching& p = shape.patching;
-  const int width = p.kernel.width, taps = p.kernel.frames * p.kernel.height * width, first = origin.channel * taps;
+  const int width = p.kernel.width, taps = p.kernel.frames * stored_height(p) * stored_width(p);
+  const int first = origin.channel * taps;
   const int frame_floats = shape.shift_groups.value * (SHIFTS + 1) * width;
   const int slice_floats = origin.channels * p.kernel.frames * frame_floats;
 #pragma unroll 2
   for (int tap = threadIdx.x; tap < origin.channels * taps; tap += blockDim.x) {
     int frame = tap;
-    const int column = shape.kernel_width.split(frame);
-    const u32 row = shape.kernel_height.split(frame);
+    const int column = shape.kernel_width.split(frame) * COLUMN_DILATION;
+    const u32 row = shape.kernel_height.split(frame) * ROW_DILATION;
     const float* total = totals + frame * frame_floats + (row + row / SHIFTS + 1) * width + column;
     float sum = 0;
 #pragma unroll 1

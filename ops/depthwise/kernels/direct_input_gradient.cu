@@ -42,10 +42,10 @@ struct PeriodicShape {
   Period frames, rows;
 };
 
-// The unused bias gives it the signature of the forward kernels, which take its place at stride 1.
+// The bias is that of a transposed convolution.
 extern "C" __global__ void __launch_bounds__(256)
-    direct_input_gradient(const Element* __restrict__ dy, const Weight* __restrict__ w, const Weight*,
-                          Element* __restrict__ dx, const PeriodicShape periodic) {
+    direct_input_gradient(const Element* __restrict__ dy, const Weight* __restrict__ w,
+                          const Weight* __restrict__ bias, Element* __restrict__ dx, const PeriodicShape periodic) {
   const Shape& shape = periodic.shape;
   const int multiplier = shape.multiplier.value, width = WHOLE_ROW ? TAPS : shape.kernel.width;
   const Split split(shape, blockIdx.x);
@@ -59,7 +59,9 @@ extern "C" __global__ void __launch_bounds__(256)
     const Meeting frames(run.frame + shape.padding.frames, shape.frame_stride, shape.dilation.frames,
                          shape.kernel.frames, shape.source.frames);
     EarlierRows earlier;
-    Real sums[RUN * LANES] = {};
+    Real sums[RUN * LANES];
+#pragma unroll
+    for (int i = 0; i < RUN * LANES; i++) sums[i] = bias ? widen(as_element(bias[split.channel + i % LANES])) : 0;
 #pragma unroll 1
     for (int m = 0; m < multiplier; m++) {
       const Maps<const Element> maps(dy, shape.source, shape.channels * multiplier, run.image,

@@ -10,13 +10,14 @@
 #include "runs.cuh"
 
 constexpr int SUMS = TAP_FRAMES * TAP_ROWS * TAPS * LANES;
+constexpr int IN_ROWS = TAP_ROWS + STACK - 1;
 
 struct GroupedShape {
   Shape shape;
   Divisor frame_groups, row_groups, tap_groups;
 };
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, BLOCKS)
     direct_weight_gradient(const Element* __restrict__ x, const Element* __restrict__ dy, Weight* __restrict__ dw,
                            Real* __restrict__ splits, const GroupedShape grouped) {
   const Shape& shape = grouped.shape;
@@ -33,22 +34,27 @@ extern "C" __global__ void __launch_bounds__(256)
   for (u32 index = split.first; index < split.end; index += split.step) {
     const Run run(shape, index);
     const Maps<const Element> maps(x, shape.source, in_channels, run.image, in_channel);
-    const Window<RUN, RUN_VECTOR, 0> gradient({dy, shape.target, shape.channels, run.image, split.channel}, run.frame,
-                                              run.row, run.column);
+    const Maps<const Element> of_dy(dy, shape.target, shape.channels, run.image, split.channel);
+    Window<RUN, RUN_VECTOR, 0> gradients[STACK];
+#pragma unroll
+    for (int k = 0; k < STACK; k++)
+      gradients[k] = {of_dy, run.frame, run.row + k, run.column, k == 0 || run.row + k < shape.target.height};
     const int column = run.column * STRIDE + first_tap * DILATION - shape.padding.width;
 #pragma unroll
-    for (int line = 0; line < TAP_FRAMES * TAP_ROWS; line++) {
-      const int q = first_frame + line / TAP_ROWS, r = first_row + line % TAP_ROWS;
+    for (int line = 0; line < TAP_FRAMES * IN_ROWS; line++) {
+      const int q = first_frame + line / IN_ROWS, r = first_row + line % IN_ROWS;
       const int frame = run.frame * shape.frame_stride.value + q * shape.dilation.frames - shape.padding.frames;
       const int row = run.row * shape.row_stride.value + r * shape.dilation.height - shape.padding.height;
       const bool inside = within(row, shape.source.height) && (!VOLUME || within(frame, shape.source.frames));
       const Window<(RUN - 1) * STRIDE + (TAPS - 1) * DILATION + 1> window(maps, frame, row, column, inside);
 #pragma unroll
-      for (int j = 0; j < RUN; j++) {
+      for (int step = 0; step < STACK * RUN; step++) {
+        const int k = step / RUN, j = step % RUN, tap_row = line % IN_ROWS - k;
+        if (!within(tap_row, TAP_ROWS)) continue;
 #pragma unroll
         for (int i = 0; i < TAPS * LANES; i++) {
-          sums[line * TAPS * LANES + i] +=
-              gradient(j, i % LANES) * window(j * STRIDE + i / LANES * DILATION, i % LANES);
+          sums[(line / IN_ROWS * TAP_ROWS + tap_row) * TAPS * LANES + i] +=
+              gradients[k](j, i % LANES) * window(j * STRIDE + i / LANES * DILATION, i % LANES);
         }
       }
     }

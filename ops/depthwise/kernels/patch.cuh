@@ -21,6 +21,7 @@
 //   HALO         whether a row spans several patches, which then hold their neighbours' edges too
 //   ROWS         even
 //   MAX_THREADS  limits the registers
+//   ROW_DILATION, COLUMN_DILATION  a dilated kernel runs as a dense one, with zeros between its taps
 #pragma once
 
 #include "extent.cuh"
@@ -36,6 +37,7 @@ using Operand = OperandOf<Element>::Type;
 constexpr int PARTS = same_type<Element, f32> ? 3 : 1;
 constexpr int PRODUCTS = PARTS * (PARTS + 1) / 2;
 constexpr int BAND_TILES = LEFT + 1 + RIGHT;
+constexpr bool DILATED = ROW_DILATION > 1 || COLUMN_DILATION > 1;
 constexpr int ROW_PAIRS = ROWS / 2;
 constexpr int HALO_LEFT = HALO ? LEFT : 0;
 constexpr int IN_TILES = HALO ? TILES + LEFT + RIGHT : TILES;
@@ -76,6 +78,10 @@ struct Patching {
   Divisor channel_groups;
   int lookahead;  // 1 if the next patch starts to load during the products
 };
+
+// Of the weight as it is stored.
+__device__ __forceinline__ int stored_height(const Patching& p) { return u32(p.kernel.height - 1) / ROW_DILATION + 1; }
+__device__ __forceinline__ int stored_width(const Patching& p) { return u32(p.kernel.width - 1) / COLUMN_DILATION + 1; }
 
 // Planes are filled by asynchronous copies only if those need not rearrange anything.
 constexpr bool COPIES_DIRECTLY = !CHANNELS_LAST && PARTS == 1;

@@ -1,11 +1,13 @@
 // How the direct kernels cut up a convolution. They take any stride, dilation, multiplier and element type.
 //
-// A thread takes one run at a time: RUN neighbouring columns of LANES channels, held in registers. A block
+// A thread takes one run at a time: RUN neighbouring columns of LANES channels in STACK rows, held in registers. A block
 // owns `across` such sets of channels, side by side in its lanes, and the blockIdx.y-th split of all runs.
 // Kernel rows are taken TAPS taps at a time.
 //
 // Compile-time settings:
 //   ELEMENT, CHANNELS_LAST, RUN, TAPS
+//   STACK             over 1 only if rows have no stride or dilation; each row that is loaded then feeds all that it meets
+//   BLOCKS            that must fit a multiprocessor, or 0
 //   VOLUME            whether the convolution is 3-D
 //   STRIDE, DILATION  along a row
 //   WHOLE_ROW         whether TAPS is the kernel's width
@@ -38,7 +40,7 @@ struct Run {
 
   __device__ __forceinline__ Run(const Shape& shape, int index) {
     column = shape.row_runs.split(index) * RUN;
-    row = shape.rows.split(index);
+    row = shape.rows.split(index) * STACK;
     frame = VOLUME ? shape.frames.split(index) : 0;
     image = index;
   }
@@ -86,6 +88,7 @@ struct Window {
   static constexpr int LOADS = (SKIPPED + SPAN + STEP - 1) / STEP;
   Bits<Element, WIDTH> loaded[LOADS] = {};
 
+  Window() = default;
   __device__ __forceinline__ Window(const Maps<const Element>& maps, int frame, int row, int column,
                                     bool inside = true) {
     const Element* source = maps.at(frame, row, column - SKIPPED);
@@ -190,9 +193,9 @@ __device__ __forceinline__ void store_narrowed(Element* target, const Real* valu
 }
 
 __device__ __forceinline__ void store_run(Element* tensor, const Real (&sums)[RUN * LANES], const Shape& shape,
-                                          const Run& run, int channel) {
+                                          const Run& run, int channel, int below = 0) {
   const Maps<Element> maps(tensor, shape.target, shape.channels, run.image, channel);
-  Element* target = maps.at(run.frame, run.row, run.column);
+  Element* target = maps.at(run.frame, run.row + below, run.column);
   if constexpr (CHANNELS_LAST) {
 #pragma unroll
     for (int j = 0; j < RUN; j++, target += maps.pixel_step) {

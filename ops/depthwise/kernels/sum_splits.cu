@@ -15,9 +15,8 @@ extern "C" __global__ void sum_splits(const Sum<ELEMENT>* __restrict__ splits, E
   const int warps = blockDim.x / 32, index = blockIdx.x * 32 + threadIdx.x % 32;
   f64 sum = 0;
   if (index < shape.totals) {
-#pragma unroll 4
-    for (int split = threadIdx.x / 32; split < shape.splits; split += warps)
-      sum += splits[i64(split) * shape.totals + index];
+    const auto read = [&](int split) { return splits[i64(split) * shape.totals + index]; };
+    for_reads<4>(threadIdx.x / 32, shape.splits, warps, read, [&](int, auto term) { sum += term; });
   }
   warp_sums[threadIdx.x] = sum;
   __syncthreads();

@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
 
 
 class Patches:
-    """The patches that a tiling cuts from a 3-D geometry."""
+    """The patches that a tiling cuts from a 3-D geometry, whose kernel counts the zeros between dilated taps."""
 
     def __init__(self, geometry: Geometry, dtype: torch.dtype, core: Core, tiling: Tiling) -> None:
         self.geometry, self.dtype, self.core, self.tiling = geometry, dtype, core, tiling
@@ -97,7 +97,8 @@ class Patches:
         return self._launch("banded_forward", own_sizes)
 
     def weight_gradient(self) -> Launch:
-        counts = (self.shift_groups, self.tiling.slices, *self.geometry.kernel)
+        axes = zip(self.geometry.kernel, self.geometry.dilation, strict=True)
+        counts = (self.shift_groups, self.tiling.slices, *(ceil_div(span, step) for span, step in axes))
         return self._launch("banded_weight_gradient", (*divisors(*counts), self._total_bytes))
 
     @property
@@ -137,6 +138,7 @@ class Patches:
             *(self.count, *divisor(self.channel_groups), tiling.lookahead),
         )
         settings = dict(self.core._asdict(), channels_last=geometry.channels_last, volume=not geometry.flat)
+        settings |= {"row_dilation": geometry.dilation[1], "column_dilation": geometry.dilation[2]}
         grid = (ceil_div(self.channel_groups, tiling.rounds), tiling.splits, 1)
         kernel = variant(name, self.dtype, **settings)
         return Launch(kernel, grid, 32 * tiling.warps, self.shared_bytes, patching + own_sizes)

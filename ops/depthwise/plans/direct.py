@@ -7,7 +7,7 @@ import torch
 
 from ...runtime.plan import GpuProperties, Launch, ceil_div, divisor, divisors
 from ..geometry import Geometry, Sizes
-from .variants import MOST_SPLITS, sum_type, variant
+from .variants import MOST_SPLITS, even_piece, sum_type, variant
 
 _LONGEST_STEP = 4  # strides and dilations beyond this gain nothing from a window
 _LONG_SUM = 500  # terms
@@ -22,6 +22,24 @@ class _Effort(NamedTuple):
     turns: int  # runs, if that leaves enough blocks
     threads: int
     lanes: int = 1
+    stack: int = 1
+    blocks: int = 0
+    sum_bytes: int = 0  # of the weight gradient, if not the usual
+
+
+def stacked(geometry: Geometry, dtype: torch.dtype, is_weight_gradient: bool) -> _Effort | None:
+    """For the kernels that gain most from sharing input rows: tall strips, and 3x3 in channels-last."""
+    (_, height, width), turns = geometry.kernel, 32 if is_weight_gradient else 4
+    if dtype.itemsize != 2 or max(geometry.stride + geometry.dilation) > 1:
+        return None
+    if not geometry.channels_last:
+        return _Effort(8, turns, 256, stack=8, blocks=2) if width == 1 and 9 <= height <= 32 else None
+    if (height, width) != (3, 3) or prod(geometry.output_shape) < 2**22:  # fewer would leave multiprocessors idle
+        return None
+    run, stack = (7, 7) if geometry.out_size[1] % 7 == geometry.out_size[2] % 7 == 0 else (8, 4)
+    if is_weight_gradient and geometry.flat:
+        return _Effort(run, turns, 256, lanes=2, stack=4, blocks=2)
+    return _Effort(run, turns, 128, lanes=2, stack=stack, blocks=1, sum_bytes=80)
 
 
 def forward(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties, mirrored: bool = False) -> Launch:
@@ -29,7 +47,8 @@ def forward(geometry: Geometry, dtype: torch.dtype, properties: GpuProperties, m
         effort = _channels_last_effort(geometry, geometry.out_size[2], turns=4, widest_for_four_lanes=7)
     else:
         effort = _Effort(_contiguous_run(geometry), turns=1, threads=128)
-    at_once = geometry.kernel[1] <= 3 and (geometry.stride[2] == 1 or geometry.flat)
+    effort = stacked(geometry, dtype, False) or effort
+    at_once = effort.stack > 1 or (geometry.kernel[1] <= 3 and (geometry.stride[2] == 1 or geometry.flat))
     return _output_runs(geometry, dtype, properties, effort).launch(
         "direct_forward", skip=-geometry.padding[2], mirrored=mirrored, tap_rows=geometry.kernel[1] if at_once else 1
     )
@@ -59,11 +78,12 @@ def weight_gradient(geometry: Geometry, dtype: torch.dtype, properties: GpuPrope
         effort = _channels_last_effort(geometry, geometry.out_size[2], turns=32, widest_for_four_lanes=3)
     else:
         effort = _Effort(_contiguous_run(geometry), turns=12, threads=256 if width <= 7 else 128)
+    effort = stacked(geometry, dtype, True) or effort
     runs = _output_runs(geometry, dtype, properties, effort)
     row_bytes = runs.taps * runs.lanes * sum_type(dtype).itemsize  # of a thread's sums
-    lines = max(1, (256 if runs.taps <= 5 else 128) // row_bytes)
-    tap_rows = _even_piece(height, lines)
-    tap_frames = _even_piece(frames, max(1, lines // height))
+    lines = max(1, (effort.sum_bytes or (256 if runs.taps <= 5 else 128)) // row_bytes)
+    tap_rows = even_piece(height, lines)
+    tap_frames = even_piece(frames, max(1, lines // height))
     groups = (ceil_div(frames, tap_frames), ceil_div(height, tap_rows), ceil_div(width, runs.taps))
     launch = runs.launch(
         "direct_weight_gradient",
@@ -94,10 +114,6 @@ def _output_runs(geometry: Geometry, dtype: torch.dtype, properties: GpuProperti
         effort = effort._replace(run=1)
     vector = _vector(geometry, dtype, effort, geometry.size, effort.run * stride, taps * dilation, taps)
     return _Runs(geometry, dtype, properties, effort, taps, vector, in_input=False)
-
-
-def _even_piece(size: int, most: int) -> int:
-    return ceil_div(size, ceil_div(size, most))
 
 
 def _taps(geometry: Geometry) -> int:
@@ -155,7 +171,7 @@ class _Runs:
     ) -> Launch:
         geometry = self.geometry
         frames, height, width = self.target
-        row_runs = ceil_div(width, self.run)
+        height, row_runs = ceil_div(height, self.effort.stack), ceil_div(width, self.run)
         runs = geometry.batch * frames * height * row_runs
         groups = ceil_div(self.channels, self.across * self.lanes) * tap_groups
         threads = self.effort.threads
@@ -180,6 +196,8 @@ class _Runs:
             channels_last=geometry.channels_last,
             volume=not geometry.flat,
             run=self.run,
+            stack=self.effort.stack,
+            blocks=self.effort.blocks,
             taps=self.taps,
             stride=geometry.stride[2],
             dilation=geometry.dilation[2],

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import torch
 
-from ...runtime.plan import ELEMENTS, Launch, Variant
+from ...runtime.plan import ELEMENTS, Launch, Variant, ceil_div
 
 _KERNELS = Path(__file__).parents[1] / "kernels"
 
 MOST_SPLITS = 65535  # gridDim.y
+LONGEST_SUM = 4096  # MMAs into one accumulator of a 16-bit pass; each truncates about 1.5e-8 of it
 
 
 def variant(name: str, dtype: torch.dtype, **settings: int) -> Variant:
@@ -21,6 +22,10 @@ def with_weights_in(dtype: torch.dtype, launch: Launch) -> Launch:
     if ("ELEMENT", ELEMENTS[dtype]) in kernel.settings:
         return launch
     return launch._replace(variant=Variant(kernel.source, (*kernel.settings, ("WEIGHT", ELEMENTS[dtype]))))
+
+
+def even_piece(size: int, most: int) -> int:
+    return ceil_div(size, ceil_div(size, most))
 
 
 def sum_type(dtype: torch.dtype) -> torch.dtype:

@@ -15,8 +15,14 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) { return u32(
 template <class T>
 __device__ __forceinline__ u32 pack(float low, float high) {
   u32 pair;
+#if __CUDA_ARCH__ >= 800
   if constexpr (same_type<T, f16>) asm("cvt.rn.f16x2.f32 %0,%1,%2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0,%1,%2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  static_assert(same_type<T, f16>, "Turing has no bf16");
+  asm("{.reg .f16 low,high; cvt.rn.f16.f32 low,%1; cvt.rn.f16.f32 high,%2; mov.b32 %0,{low,high};}"
+      : "=r"(pair) : "f"(low), "f"(high));
+#endif
   return pair;
 }
 
@@ -39,9 +45,24 @@ __device__ __forceinline__ float reciprocal(float value) {
   return value;
 }
 
+// sums (16x8) += a (16x8) * b (8x8)
+template <class T>
+__device__ __forceinline__ void mma_k8(float* sums, u32 a0, u32 a1, u32 b) {
+#define MMA(type)                                                                                             \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3},{%4,%5},{%6},{%0,%1,%2,%3};"  \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (same_type<T, f16>) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
 // sums (16x8) += a (16x16) * b (16x8)
 template <class T>
 __device__ __forceinline__ void mma_k16(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ < 800
+  mma_k8<T>(sums, a0, a1, b0);
+  mma_k8<T>(sums, a2, a3, b1);
+#else
 #define MMA(type)                                                                                             \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                          \
       "{%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                                                    \
@@ -50,6 +71,7 @@ __device__ __forceinline__ void mma_k16(float* sums, u32 a0, u32 a1, u32 a2, u32
   if constexpr (same_type<T, f16>) MMA("f16");
   else MMA("bf16");
 #undef MMA
+#endif
 }
 
 // Loads COUNT (2 or 4) 8x8 matrices of 16-bit elements. Lanes 8q to 8q + 7 each point at one row of matrix q.
@@ -76,9 +98,13 @@ __device__ __forceinline__ u32 load_shared(u32 address) {
   return word;
 }
 
-// Starts copying BYTES (4, 8 or 16) into shared memory, or zeros unless `inside`.
+// Starts copying BYTES (4, 8 or 16) into shared memory, or zeros unless `inside`. Turing copies at once.
 template <int BYTES>
 __device__ __forceinline__ void start_copy(void* target, const void* source, bool inside = true) {
+#if __CUDA_ARCH__ < 800
+  using Words = Vector<u32, BYTES / 4>;
+  store(target, inside ? load<Words>(source) : Words{});
+#else
   if constexpr (BYTES == 16) {
     asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"(shared_address(target)), "l"(source),
                  "r"(inside ? 16 : 0) : "memory");
@@ -86,15 +112,33 @@ __device__ __forceinline__ void start_copy(void* target, const void* source, boo
     asm volatile("cp.async.ca.shared.global [%0],[%1],%2,%3;" ::"r"(shared_address(target)), "l"(source), "n"(BYTES),
                  "r"(inside ? BYTES : 0) : "memory");
   }
+#endif
+}
+
+// The same for 16 bytes, of which only the first `bytes` are read. That must be an even number.
+__device__ __forceinline__ void start_partial_copy(void* target, const void* source, int bytes) {
+#if __CUDA_ARCH__ < 800
+  start_copy<16>(target, source, bytes == 16);
+  for (int i = 0; i < bytes % 16 / 2; i++) static_cast<u16*>(target)[i] = static_cast<const u16*>(source)[i];
+#else
+  asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"(shared_address(target)), "l"(source), "r"(bytes)
+               : "memory");
+#endif
 }
 
 // Closes this thread's current group of copies.
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
 template <int PENDING = 0>
 __device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
 }
 
 // A hint to bring a run of 16-byte pieces into the L2 cache. GPUs before Hopper go without.

@@ -45,6 +45,9 @@ inline void mma_k16(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1)
   emulator::mma_k16(emulator::format_of<T>, sums, a0, a1, a2, a3, b0, b1);
 }
 
+template <class T>
+inline void mma_k8(float* sums, u32 a0, u32 a1, u32 b) { mma_k16<T>(sums, a0, a1, 0, 0, b, 0); }
+
 template <int COUNT, bool TRANSPOSE = false>
 inline void load_matrices(u32* to, const void* row) {
   static_assert(COUNT == 2 || COUNT == 4);
@@ -56,7 +59,11 @@ inline u32 load_shared(u32 address) { return load<u32>(shared_memory() + address
 template <int BYTES>
 inline void start_copy(void* target, const void* source, bool inside = true) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
-  emulator::start_copy(target, source, BYTES, inside);
+  emulator::start_copy(target, source, BYTES, inside ? BYTES : 0);
+}
+
+inline void start_partial_copy(void* target, const void* source, int bytes) {
+  emulator::start_copy(target, source, 16, bytes);
 }
 
 inline void commit_copies() { emulator::commit_copies(); }

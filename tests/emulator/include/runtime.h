@@ -34,7 +34,7 @@ const char* exchange(const void* mine, int bytes);
 void mma_k16(Format format, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1);
 void load_matrices(unsigned* to, const void* row, int count, bool transpose);
 
-void start_copy(void* target, const void* source, int bytes, bool inside);
+void start_copy(void* target, const void* source, int bytes, int read);
 void commit_copies();
 void await_copies(int pending);
 

@@ -31,16 +31,18 @@ void land(const Copy& copy) {
 
 }  // namespace
 
-void start_copy(void* target, const void* source, int bytes, bool inside) {
+void start_copy(void* target, const void* source, int bytes, int read) {
   check_shared("copy target", target, bytes);
   CopyQueue& queue = queues[thread_index.x];
   Copy copy{static_cast<char*>(target), bytes, queue.open_group, {}};
-  if (inside) {
-    check_global("copy source", source, bytes);
-    memcpy(copy.data, source, bytes);
-  } else if (uintptr_t(source) % bytes) {
+  if (read) {
+    check_global("copy source", source, read == bytes ? bytes : 1);
+    check_global("copy source", static_cast<const char*>(source) + read - 1, 1);
+    memcpy(copy.data, source, read);
+  }
+  if (uintptr_t(source) % bytes) {
     // The PTX manual makes no exception for a source that is not read.
-    fail("misaligned copy source of %d bytes at %s, though it is not read", bytes, describe_address(source));
+    fail("misaligned copy source of %d bytes at %s, though it is not all read", bytes, describe_address(source));
   }
   memset(target, poison, bytes);
   queue.copies.push_back(copy);

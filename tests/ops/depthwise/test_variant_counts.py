@@ -24,6 +24,8 @@ LAYERS = [
     ((3, 3), 2, bfloat16, CHANNELS_LAST),
     ((31, 31), 2, float16, CONTIGUOUS),
     ((7, 7), 3, float16, CONTIGUOUS),
+    ((7, 7), 2, float16, CONTIGUOUS),
+    ((1, 21), 1, bfloat16, CONTIGUOUS),
     ((3, 3, 3), 1, bfloat16, CONTIGUOUS),
     ((3, 3, 3), 1, bfloat16, CHANNELS_LAST),
     ((3, 7, 7), 1, bfloat16, CHANNELS_LAST),
