@@ -22,7 +22,8 @@ def main(argv: list[str]) -> int:
     check_not_an_input(output, filter(None, [options.checkpoint, options.class_names]))
     check_output(output, overwrite=options.overwrite)
 
-    from ..training.export import check_format, export  # late, so that help and refusals do not wait for PyTorch
+    from ..models.segmentation.segmenters import is_segmenter  # late, so that help and refusals do not wait for PyTorch
+    from ..training.export import check_format, export
 
     check_format(output, options.fixed_size)
     classifier = open_classifier(options)
@@ -35,16 +36,20 @@ def main(argv: list[str]) -> int:
         f"{classes}{report.norms_after} of {report.norms_before} BatchNorm layers left"
     )
     if report.any_resolution is not None:
-        sample = list(map(str, classifier.input_size))
-        axes = ["batch", *([*sample[:-2], "height", "width"] if report.any_resolution else sample)]
-        outputs = ", ".join(["batch", *map(str, report.output_shape)])
-        print(f"Input: images ({', '.join(axes)}). Output: logits ({outputs})")
+        free = classifier.sides if report.any_resolution else ()
+        taken = _axes(classifier.input_size, free)
+        given = _axes(report.output_shape, free if is_segmenter(description.model_name) else ())
+        print(f"Input: images ({taken}). Output: logits ({given})")
     if description.multi_label:
         print("Multi-label: the sigmoid of each logit is that class's probability")
     print("Preprocessing:", ", ".join(f"{key} {value}" for key, value in description.preprocessing.items()))
     checks = ", ".join(f"{error:.1e} at {'x'.join(map(str, shape))}" for shape, error in report.errors.items())
     print(f"Relative error of {'onnxruntime' if output.suffix == '.onnx' else 'the file, read back'}: {checks}")
     return 0
+
+
+def _axes(shape: tuple[int, ...], free: tuple[str, ...]) -> str:
+    return ", ".join(["batch", *map(str, shape[: len(shape) - len(free)]), *free])
 
 
 def _parser() -> Parser:

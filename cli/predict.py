@@ -7,9 +7,10 @@ from pathlib import Path
 from ..errors import InputError
 from ..training.config.user_code import import_modules
 from .arguments import Parser, positive_count
-from .predictors import classes
+from .predictors import classes, dense
 
-PREDICTORS = {"classes": classes}  # by a task's `predicts`
+# By a task's `predicts`. Each has `run`, and in `OPTIONS` those of the flags that it reads.
+PREDICTORS = {"classes": classes}
 
 EXAMPLES = """examples:
   widekernel predict RUN/checkpoints/best.ckpt photos/
@@ -29,7 +30,11 @@ def main(argv: list[str]) -> int:
     if missing := [name for name in options.inputs if not os.path.exists(os.path.expanduser(name))]:
         raise FileNotFoundError(f"{missing[0]} does not exist")
     import_modules(options.imports)
-    PREDICTORS[_kind(options)].run(options)
+    predictor = PREDICTORS[kind := _kind(options)]
+    for name in (*classes.OPTIONS, *dense.OPTIONS):
+        if getattr(options, name) is not None and name not in predictor.OPTIONS:
+            raise InputError(f"--{name} has no use with {options.checkpoint}, which predicts {kind}")
+    predictor.run(options)
     return 0
 
 
@@ -51,15 +56,20 @@ def _kind(options: argparse.Namespace) -> str:
 
 def _parser() -> Parser:
     parser = Parser(
-        "predict", "Classify images or videos, with the preprocessing that belongs to the weights.", EXAMPLES
+        "predict", "Classify or segment files, with the preprocessing that belongs to the weights.", EXAMPLES
     )
     parser.add_classifier_arguments()
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="FILE_OR_FOLDER", help="images or videos, or folders to search at any depth")
-    add("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
+    add(
+        "inputs",
+        nargs="+",
+        metavar="FILE_OR_FOLDER",
+        help="images, videos or volumes, or folders to search at any depth",
+    )
+    add("-o", "--output", type=Path, metavar="PATH", help="a file, by default standard output; for masks, a folder")
     add("--overwrite", action="store_true", help="replace an output file that exists")
     add("--batch-size", type=positive_count, metavar="N", help="default: 32 images or 8 clips")
-    for predictor in PREDICTORS.values():
-        predictor.add_arguments(parser)
+    classes.add_arguments(parser)
+    dense.add_arguments(parser)
     parser.add_device_arguments()
     return parser

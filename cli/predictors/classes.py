@@ -22,11 +22,12 @@ from ..arguments import Parser, open_classifier, positive_count
 if TYPE_CHECKING:
     from ...training.predict import Prediction
 
+OPTIONS = ("top", "threshold", "format", "clips", "crops")
 _TOP = 5
 
 
 def add_arguments(parser: Parser) -> None:
-    add = parser.add_argument
+    add = parser.add_argument_group("classification").add_argument
     add("--top", type=positive_count, metavar="K", help="classes for each file; default: 5, or all from 0.5 up if more")
     add("--threshold", type=_probability, metavar="P", help="list only the classes at least this likely")
     add("--format", choices=_FORMATS, help="default: by the suffix of --output, else a table")

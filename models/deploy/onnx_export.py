@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ...errors import InputError, UnavailableError
 from ...ops import use_backend
 from ...ops.dcnv4 import onnx_form
+from ..segmentation.segmenters import is_segmenter
 from ..video.clip_resnet import WindowAverage
 from .folding import TOLERANCE, difference
 from .trained import TrainedClassifier, size_refusal
@@ -29,7 +30,8 @@ OPSET = 18
 INPUT, OUTPUT = "images", "logits"
 MAX_BYTES = 2**31 - 2**24  # protobuf's limit on one file, less room for the graph
 # The exporter fixes any axis that it sees at length 1, as the last feature map of a small image has.
-_TRACED_SIZE = (160, 192)
+_TRACED_SIZE = {2: (160, 192), 3: (32, 48, 64)}
+_LARGER_BY = {2: ((33, 18), (64, 37)), 3: ((3, 2, 0), (16, 5, 1))}
 _MOST_TERMS = 150
 
 
@@ -51,17 +53,17 @@ def to_onnx(classifier: TrainedClassifier, merged: nn.Module, fixed_size: bool =
     weight_bytes = sum(tensor.nbytes for tensor in merged.state_dict().values())
     if weight_bytes > MAX_BYTES:
         raise InputError(f"an ONNX file holds at most 2 GiB, and the weights take {weight_bytes / 2**30:.1f}")
-    own = height, width = classifier.input_size[-2:]
+    own = classifier.input_size[-len(classifier.sides) :]
     # Odd, even and unequal sides: the graph silently drops whatever the exporter assumed about them.
-    others = [(height + 33, width + 18), (height + 64, width + 37)]
+    others = [[side + more for side, more in zip(own, each, strict=True)] for each in _LARGER_BY[len(own)]]
     # A head's window shrinks to fit, and the graph would keep the choice that it made at the traced size.
     fixed_size = fixed_size or any(isinstance(layer, WindowAverage) for layer in merged.modules())
     if not fixed_size and not any(size_refusal(classifier, size) for size in others):
         try:
-            traced = [max(pair) for pair in zip(own, _TRACED_SIZE, strict=True)]
+            traced = [max(pair) for pair in zip(own, _TRACED_SIZE[len(own)], strict=True)]
             return _checked_graph(classifier, merged, traced, [(1, own), (3, others[0]), (1, others[1])], True)
         except RuntimeError as error:
-            logger.warning("the graph takes only %dx%d images. With a free resolution, %s", *own, error)
+            logger.warning("the graph takes only %s images. With a free resolution, %s", "x".join(map(str, own)), error)
     return _checked_graph(classifier, merged, own, [(1, own), (3, own)], False)
 
 
@@ -74,8 +76,8 @@ def _checked_graph(
 ) -> OnnxGraph:
     import onnx
 
-    graph = _trace(merged, classifier.random_input(2, traced_size), any_resolution)
-    description = classifier.description
+    description, free_sides = classifier.description, classifier.sides if any_resolution else ()
+    graph = _trace(merged, classifier.random_input(2, traced_size), free_sides, is_segmenter(description.model_name))
     facts: dict[str, Any] = {"class_names": description.class_names, "preprocessing": description.preprocessing}
     facts |= {"multi_label": True} if description.multi_label else {}
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in facts.items()})
@@ -90,8 +92,8 @@ def _checked_graph(
     return OnnxGraph(content, any_resolution, errors)
 
 
-def _trace(model: nn.Module, example: Tensor, any_resolution: bool) -> Any:
-    axes = {0: "batch"} | ({example.ndim - 2: "height", example.ndim - 1: "width"} if any_resolution else {})
+def _trace(model: nn.Module, example: Tensor, free_sides: Sequence[str], is_dense: bool) -> Any:
+    axes = {0: "batch"} | dict(enumerate(free_sides, example.ndim - len(free_sides)))
     try:
         with use_backend("torch"), torch.no_grad(), _quiet_exporter(), _simple_same_padding():
             with _GiveUpOnHardSizes(), onnx_form.keep_operator():
@@ -110,7 +112,7 @@ def _trace(model: nn.Module, example: Tensor, any_resolution: bool) -> Any:
         summary = str(cause).strip().partition("\n")[0][:200]
         raise UnavailableError(f"PyTorch cannot export the model ({type(cause).__name__}: {summary})") from error
     graph = converted.model_proto
-    _name_axes(graph, axes)
+    _name_axes(graph, axes, is_dense)
     if foreign := sorted({node.op_type for node in graph.graph.node if node.domain not in ("", "ai.onnx")}):
         raise UnavailableError(f"the graph needs operators that are not standard ONNX: {', '.join(foreign)}")
     for part in (graph.graph, *graph.graph.node):
@@ -118,10 +120,12 @@ def _trace(model: nn.Module, example: Tensor, any_resolution: bool) -> Any:
     return graph
 
 
-def _name_axes(graph: Any, axes: dict[int, str]) -> None:
+def _name_axes(graph: Any, axes: dict[int, str], is_dense: bool) -> None:
+    taken, given = (part[0].type.tensor_type.shape.dim for part in (graph.graph.input, graph.graph.output))
     for axis, name in axes.items():
-        graph.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
-    graph.graph.output[0].type.tensor_type.shape.dim[0].dim_param = axes[0]
+        taken[axis].dim_param = name
+        if axis == 0 or is_dense:
+            given[axis].dim_param = name
     graph.graph.ClearField("value_info")  # inner shapes under the exporter's names; runtimes infer their own
 
 

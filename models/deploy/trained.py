@@ -17,6 +17,7 @@ from ..checkpoints.records import first_layers, image_preprocessing, imagenet_cl
 from ..factory import create_model
 from ..image.classifier import classifier_heads
 from ..interpolation.interpolators import is_interpolator
+from ..segmentation.segmenters import takes_volumes
 from ..video.clips import clip_preprocessing, takes_clips
 
 _WEIGHT_SUFFIXES = (".ckpt", ".pth", ".pt", ".pyth", ".bin", ".tar", ".safetensors")
@@ -34,9 +35,15 @@ class TrainedClassifier:
         """The shape of one sample. Its last two axes are height and width."""
         return tuple(self.description.preprocessing["input_size"])
 
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """The names of the last axes of a sample, which may be of any length."""
+        is_volume = takes_volumes(self.description.model_name) and len(self.input_size) == 4
+        return ("depth", "height", "width") if is_volume else ("height", "width")
+
     def random_input(self, batch: int, size: Sequence[int] | None = None) -> Tensor:
-        """Repeatable noise on the model's device, at its own height and width or at `size`."""
-        shape = (batch, *self.input_size[:-2], *(size or self.input_size[-2:]))
+        """Repeatable noise on the model's device, at its own size, or with `size` as its last axes."""
+        shape = (batch, *self.input_size[: -len(size)], *size) if size else (batch, *self.input_size)
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(next(self.model.parameters()))
 
 

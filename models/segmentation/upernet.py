@@ -126,6 +126,8 @@ class UPerNet(nn.Module):
         drop_rate: The share of channels that training drops before each classifier.
     """
 
+    gains_from_channels_last = True  # the heads are dense convolutions, which cuDNN runs in that format
+
     def __init__(
         self,
         backbone: nn.Module,

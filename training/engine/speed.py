@@ -3,9 +3,12 @@
 from typing import Any
 
 import torch
+from timm.models import ConvNeXt, ResNet
 from torch import Tensor, nn
 
 from ...models.image.classifier import StagedClassifier
+from ...models.segmentation.mednext import AnySize
+from ...models.segmentation.upernet import UPerNet
 from ...ops.backends import WITH_OUR_KERNELS
 from ...ops.runtime.graphs import Replayer
 from ..config.schema import TrainConfig
@@ -15,7 +18,7 @@ def uses_channels_last(config: TrainConfig, model: nn.Module, device: torch.devi
     """Unless told, only where it is faster. On PyTorch's depthwise kernels it takes twice as long."""
     if config.trainer.channels_last is not None:
         return config.trainer.channels_last
-    gains = isinstance(model, StagedClassifier) and model.gains_from_channels_last
+    gains = getattr(model, "gains_from_channels_last", False)
     return gains and device.type == "cuda" and "16" in precision and config.backend in WITH_OUR_KERNELS
 
 
@@ -33,8 +36,12 @@ def uses_graph(config: TrainConfig, device: torch.device, by_default: bool) -> b
 
 
 def suits_graph(config: TrainConfig, model: nn.Module) -> bool:
-    """A replay skips the model's Python, so a classifier that is not ours might silently lose a choice made there."""
-    return isinstance(model, StagedClassifier) and config.backend in WITH_OUR_KERNELS
+    """A replay skips the model's Python, so a model that is not ours might silently lose a choice made there."""
+    if isinstance(model, UPerNet):  # those two of timm's make none
+        is_known = isinstance(model.backbone, StagedClassifier) or type(model.backbone) in (ConvNeXt, ResNet)
+    else:
+        is_known = isinstance(model, StagedClassifier | AnySize)
+    return is_known and config.backend in WITH_OUR_KERNELS
 
 
 class FastLoss:
