@@ -156,7 +156,7 @@ def _parser() -> Parser:
     parser = Parser("bench", description, EXAMPLES)
     add = parser.add_argument
     add("--backends", nargs="+", choices=ops.BACKENDS, help="default: custom, torch, and cudnn on a GPU")
-    add("--dtypes", nargs="+", choices=DTYPES, help="default: a row's own, else bf16 on a GPU and fp32 on a CPU")
+    add("--dtypes", nargs="+", choices=DTYPES, help="default: a row's own, else bf16; fp16 on a T4, and fp32 on a CPU")
     add("--layouts", nargs="+", choices=LAYOUTS, help="default: a row's own, else both")
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
     budgets = (

@@ -8,7 +8,7 @@ import torch
 from ..ops.dcnv4.arguments import checked_geometry, checked_options
 from ..ops.dcnv4.dispatch import decide as decide_dcnv4
 from ..ops.depthwise import arguments, dispatch
-from ..ops.runtime import status
+from ..ops.runtime import gpu, status
 from ..ops.sepconv.dispatch import decide as decide_sepconv
 from .benchmarks.environment import installed_version
 
@@ -34,8 +34,8 @@ def _versions() -> dict[str, str]:
 def _devices() -> dict[str, str]:
     devices = {"cpu": f"{torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        gpu = torch.cuda.get_device_properties(index)
-        devices[f"cuda:{index}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+        found = torch.cuda.get_device_properties(index)
+        devices[f"cuda:{index}"] = f"{found.name}, sm_{found.major}{found.minor}, {found.total_memory / 2**30:.0f} GiB"
     if torch.backends.mps.is_available():
         devices["mps"] = "Apple GPU"
     return devices
@@ -71,6 +71,6 @@ def main(argv: list[str]) -> int:
     _print_section("Devices", devices)
     _print_section("Compilers and cache", status.report())
     for device in map(torch.device, devices):
-        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        dtype = gpu.default_dtype(device)
         _print_section(f"Backend `auto` on {device}, {str(dtype).removeprefix('torch.')}", _choices(device, dtype))
     return 0

@@ -52,7 +52,7 @@ def _bind(operands: Operands, options: tuple[int, torch.dtype]) -> "_Product | N
         return None
     if any(each.dtype != torch.float32 or each.device != input.device for each in (weight, bias) if each is not None):
         return None
-    if not input.numel() or not weight.numel() or operator.device_unsupported_reason(input.device):
+    if not input.numel() or not weight.numel() or operator.device_unsupported_reason(input.device, dtype):
         return None
     fits = weight.shape[1] == weight[0].numel() == input.shape[axis]
     fits &= bias is None or bias.shape == weight.shape[:1]

@@ -63,7 +63,7 @@ def fused_calls(device, monkeypatch):
     monkeypatch.setattr(module, "FEWEST_VALUES", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if device == "cpu":
-        emulator = SimpleNamespace(gpu_for=lambda device: EmulatedGpu(GPUS[90]), unsupported_reason=lambda device: None)
+        emulator = SimpleNamespace(gpu_for=lambda device: EmulatedGpu(GPUS[90]), unsupported_reason=lambda *_: None)
         monkeypatch.setattr(operator, "runtime", emulator)
         monkeypatch.setattr(dense, "product_in_float32", lambda left, right: left.float() @ right.float())
         monkeypatch.setattr(fusion, "is_on_gpu", lambda x: True)

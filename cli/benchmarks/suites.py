@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...ops.dcnv4.arguments import checked_options
 from ...ops.runtime import cache, gpu
 from . import deformable, operators, rows, separable, setups, table, timing
-from .cells import LAYOUTS, Cell, Job
+from .cells import DTYPES, LAYOUTS, Cell, Job
 
 if TYPE_CHECKING:
     from .workload import Workload
@@ -59,7 +59,7 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     else:
         _reject(options, ("transposed",), "does not go with DCNv4")
     if options.shape:
-        chosen.append((_own_dcnv4_row if options.groups else _own_row)(options, "bf16" if on_gpu else "fp32"))
+        chosen.append((_own_dcnv4_row if options.groups else _own_row)(options, _default_dtype(device)))
     else:
         _reject(options, ("kernel", "stride", "dilation", "transposed", "groups"), "needs --shape")
     if options.tune:
@@ -72,7 +72,7 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     jobs, tunes = [], []
     for row in chosen:
         common = (options.backends or _backends_for(row, device), device, budget)
-        for dtype in options.dtypes or row.dtypes:
+        for dtype in options.dtypes or _dtypes(row, device):
             if isinstance(row, rows.DeformableRow):  # has one layout
                 tunes += [(row, dtype)] * options.tune
                 jobs += [_job(deformable.measure_pass, [(row, name, dtype, *common)]) for name in deformable.RESULTS]
@@ -90,6 +90,16 @@ def _operator_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     clock = timing.DEVICE_METHOD if on_gpu else timing.WALL_METHOD
     columns = table.OPERATOR_COLUMNS if rows.Row in kinds else table.SEPARABLE_COLUMNS
     return Suite(jobs, width, columns, {"work": work, "clock": clock, "budget_seconds": budget}, tunes)
+
+
+def _default_dtype(device: torch.device) -> str:
+    return next(name for name, dtype in DTYPES.items() if dtype == gpu.default_dtype(device))
+
+
+def _dtypes(row: rows.AnyRow, device: torch.device) -> Sequence[str]:
+    """A GPU without bf16 takes its default in that place."""
+    stand_in = _default_dtype(device) if device.type == "cuda" else "bf16"
+    return list(dict.fromkeys(stand_in if name == "bf16" else name for name in row.dtypes))
 
 
 def _layouts(row: rows.Row | rows.SeparableRow, wanted: Sequence[str] | None) -> Sequence[str]:
@@ -170,7 +180,7 @@ def _network_suite(options: argparse.Namespace, device: torch.device) -> Suite:
     from . import host, networks, training, volumes, workload
 
     modes = options.modes or (("training",) if options.setups else ("training", "inference"))
-    dtypes = options.dtypes or ["bf16" if on_gpu else "fp32"]
+    dtypes = options.dtypes or [_default_dtype(device)]
     works = [] if options.models is None else _workloads(options, modes, dtypes, on_gpu)
     backends = options.backends or _usual_backends(device)
     budget = options.budget or (TRAINING_BUDGET if "training" in modes else WALL_CLOCK_BUDGET)

@@ -2,7 +2,7 @@
 accelerator: auto
 devices: 1  # on each node; -1 for every GPU. torchrun and srun set this and the next one themselves
 num_nodes: 1
-precision: auto  # bf16-mixed on a GPU that has bf16, otherwise 32-true
+precision: auto  # bf16-mixed on a GPU that has bf16, 16-mixed on a T4 or V100, otherwise 32-true
 enable_progress_bar: true
 max_epochs: 8  # the length of the schedule; -1 leaves it to max_steps
 max_steps: -1  # stop after this many steps; -1 for no limit

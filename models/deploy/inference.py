@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...errors import InputError
 from ...ops import backends, layout, torch_internals
 from ...ops.runtime.capture import CapturedCall
+from ...ops.runtime.gpu import default_dtype
 from ..devices import true_float32
 from ..layers.merging import is_plain_convolution
 from .folding import merge_for_inference
@@ -25,7 +26,7 @@ class FastInference:
 
     Args:
         example: A batch on the model's device. Batches of its shape are replayed, and others run layer by layer.
-        dtype: What autocast computes in. By default bf16 on a GPU and fp32 elsewhere.
+        dtype: What autocast computes in. By default bf16 on a GPU that has it, fp16 on a T4 or V100, and else fp32.
         channels_last: By default for images in 16 bits on a GPU.
         cuda_graph: A replay skips the model's Python, so turn this off for one that branches on its input's values.
         compile: Runs batches of the example's shape through `torch.compile`, which takes minutes at the start.
@@ -44,7 +45,7 @@ class FastInference:
     ) -> None:
         _check(model, example)
         self._shape, self._device = example.shape, example.device
-        self._dtype = dtype or (torch.bfloat16 if example.is_cuda else torch.float32)
+        self._dtype = dtype or default_dtype(example.device)
         if self._dtype not in _DTYPES:
             raise InputError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
         if channels_last is None:

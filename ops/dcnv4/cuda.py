@@ -23,7 +23,7 @@ def unsupported_reason(geometry: Geometry, dtype: torch.dtype, device: torch.dev
     padded = (size + 2 * padding for size, padding in zip(geometry.size, geometry.padding, strict=True))
     if max(*padded, geometry.channels, geometry.columns) > _LONGEST:
         return f"an axis of value, with its padding, or of offset_mask may have at most {_LONGEST:,} elements"
-    return runtime.unsupported_reason(device)
+    return runtime.unsupported_reason(device, dtype)
 
 
 class Passes:

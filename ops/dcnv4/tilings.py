@@ -91,9 +91,7 @@ def _estimate(task: Task, tiling: Tiling | None, properties: GpuProperties) -> f
 
     blocks, warps = ceil_div(plans.blocks(task, tiling), properties.multiprocessors), tiling.threads // 32
     room_for_warps = 4 * ceil_div(tiling.largest_blocks * plans.MOST_THREADS, 128)
-    room_for_blocks = (properties.shared_bytes + 1024) // (
-        plans.shared_bytes(task, tiling) + 1024
-    )  # each costs 1 KB more
+    room_for_blocks = properties.room_for_blocks(plans.shared_bytes(task, tiling))
     resident = min(blocks, room_for_warps // warps, room_for_blocks)
     slowdown = (
         1 + costs.few_warps / (resident * warps) + (costs.few_blocks + costs.uneven * (-warps % 4) / warps) / resident

@@ -24,7 +24,7 @@ def unsupported_reason(geometry: Geometry, dtype: torch.dtype, device: torch.dev
     axes = zip(geometry.size, geometry.padding, geometry.kernel, geometry.dilation, geometry.stride, strict=True)
     if any(size + 2 * zeros + taps * gap + step > MOST_INDICES for size, zeros, taps, gap, step in axes):
         return f"an axis with its padding, dilated kernel and stride may span at most {MOST_INDICES:,} elements"
-    return runtime.unsupported_reason(device)
+    return runtime.unsupported_reason(device, dtype)
 
 
 def preferred(geometry: Geometry, dtype: torch.dtype, device: torch.device) -> bool:

@@ -149,7 +149,9 @@ class FusedOperator(ABC):
         return unpacked(torch.autograd.grad(output, sources, grad_output, create_graph=True), wanted)
 
     def _any_unsupported_reason(self, operands: Operands, options: Any) -> str | None:
-        return device_unsupported_reason(operands[0].device) or self.unsupported_reason(operands, options)
+        input = operands[0]
+        reason = device_unsupported_reason(input.device, input.dtype, getattr(options, "dtype", input.dtype))
+        return reason or self.unsupported_reason(operands, options)
 
     def _bind_call(self, operands: Operands, options: Any) -> "BoundCall | None":
         if self.mismatch(operands, options) or self._any_unsupported_reason(operands, options):
@@ -265,8 +267,8 @@ class _EmptyPasses:
 
 
 @torch_internals.run_while_tracing
-def device_unsupported_reason(device: torch.device) -> str | None:
-    return runtime.unsupported_reason(device)
+def device_unsupported_reason(device: torch.device, *dtypes: torch.dtype) -> str | None:
+    return runtime.unsupported_reason(device, *dtypes)
 
 
 def is_channels_last(tensor: Tensor) -> bool:

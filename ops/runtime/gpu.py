@@ -18,7 +18,7 @@ from .arguments import Arguments
 from .errors import KernelError, KernelUnavailableError
 from .plan import Gpu, GpuProperties, Launch, Variant
 
-OLDEST_ARCHITECTURE = 80
+OLDEST_ARCHITECTURE = 75
 _BOUND_LAUNCHES = 4096
 
 
@@ -29,11 +29,19 @@ def gpu_for(device: torch.device) -> Gpu:
     return _gpu_at(_index(device))
 
 
-def unsupported_reason(device: torch.device) -> str | None:
-    """Why CUDA kernels cannot run on `device`."""
+def unsupported_reason(device: torch.device, *dtypes: torch.dtype) -> str | None:
+    """Why CUDA kernels cannot run on `device`, with tensors of `dtypes`."""
     if device.type != "cuda":
         return f"{device} is not a CUDA device"
-    return _installation_unsupported_reason() or _device_unsupported_reason(_index(device))
+    return _installation_unsupported_reason() or _device_unsupported_reason(_index(device), torch.bfloat16 in dtypes)
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    """What autocast should compute in: bf16 on a GPU that has it, fp16 on Volta and Turing, and otherwise fp32."""
+    if device.type != "cuda":
+        return torch.float32
+    major, _ = torch.cuda.get_device_capability(device)
+    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
 
 
 @dataclass
@@ -195,12 +203,14 @@ def _installation_unsupported_reason() -> str | None:
 
 
 @functools.cache
-def _device_unsupported_reason(index: int) -> str | None:
+def _device_unsupported_reason(index: int, needs_bf16: bool) -> str | None:
     if index >= torch.cuda.device_count():
         return f"there is no device cuda:{index}"
     major, minor = torch.cuda.get_device_capability(index)
     if 10 * major + minor < OLDEST_ARCHITECTURE:
-        return f"the kernels need Ampere (sm_{OLDEST_ARCHITECTURE}) or newer, and cuda:{index} is sm_{major}{minor}"
+        return f"the kernels need Turing (sm_{OLDEST_ARCHITECTURE}) or newer, and cuda:{index} is sm_{major}{minor}"
+    if needs_bf16 and major < 8:
+        return f"bfloat16 needs Ampere (sm_80) or newer, and cuda:{index} is sm_{major}{minor}; use float16 there"
     return None
 
 

@@ -21,6 +21,11 @@ class GpuProperties(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one block may ask for
 
+    def room_for_blocks(self, shared_bytes: int) -> int:
+        """How many fit a multiprocessor's shared memory. From Ampere on, the driver keeps 1 KB more for each."""
+        reserved = 1024 if self.architecture >= 80 else 0
+        return (self.shared_bytes + reserved) // max(1, shared_bytes + reserved)
+
 
 class Variant(NamedTuple):
     """One compilation of a `.cu` file, whose `extern "C"` kernel has the file's name."""

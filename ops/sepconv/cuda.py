@@ -23,7 +23,7 @@ def unsupported_reason(input_shape: Sequence[int], dtype: torch.dtype, device: t
         return f"an axis of input may have at most {MOST_INDICES:,} elements"
     if batch * channels * height * ceil_div(width, 32) > MOST_INDICES:
         return f"input may have at most {MOST_INDICES:,} rows, counting one for every 32 columns"
-    return runtime.unsupported_reason(device)
+    return runtime.unsupported_reason(device, dtype)
 
 
 def describe(output: Tensor, input: Tensor, vertical: Tensor, horizontal: Tensor) -> plans.Problem:

@@ -12,6 +12,7 @@ from widekernel.ops.runtime.plan import Gpu, GpuProperties, Launch
 from .build import EmulatorError, kernel_library, runtime_library
 
 GPUS = {
+    75: GpuProperties(75, 40, 64 * 1024),  # T4
     80: GpuProperties(80, 108, 163 * 1024),  # A100
     86: GpuProperties(86, 82, 99 * 1024),  # RTX 3090
     90: GpuProperties(90, 132, 227 * 1024),  # H100

@@ -1,13 +1,15 @@
 import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
-from emulator import EmulatedGpu, EmulatorError, build
+from emulator import GPUS, EmulatedGpu, EmulatorError, build
+from widekernel.ops import torch_internals
 from widekernel.ops.runtime import nvrtc
 from widekernel.ops.runtime.errors import KernelError
-from widekernel.ops.runtime.gpu import gpu_for
+from widekernel.ops.runtime.gpu import CudaGpu, gpu_for
 from widekernel.ops.runtime.plan import Gpu
 
 
@@ -17,9 +19,9 @@ class PoisonedGpu(Gpu):
     New tensors start as NaN, because PyTorch would hand out memory that still holds the last run's right answer.
     """
 
-    def __init__(self, properties):
+    def __init__(self, properties, gpu=None):
         self.properties = properties
-        self._gpu = gpu_for(torch.device("cuda"))
+        self._gpu = gpu or gpu_for(torch.device("cuda"))
         self.launch = self._gpu.launch
 
     def empty(self, shape, dtype, channels_last=False):
@@ -52,3 +54,26 @@ def real(request):
     architecture = gpu_for(torch.device("cuda")).properties.architecture
     precompile(request.session, "real", lambda variant: nvrtc.compile_cubin(variant, architecture))
     return PoisonedGpu
+
+
+def as_ptx_for_turing():
+    return mock.patch.object(nvrtc, "_target", return_value="compute_75")
+
+
+@pytest.fixture(scope="session")
+def _second_gpu(request):
+    """The same device, with loaded kernels of its own."""
+    from cuda.bindings import driver
+
+    with as_ptx_for_turing():
+        precompile(request.session, "turing", lambda variant: nvrtc.compile_cubin(variant, 75))
+    torch.cuda.init()
+    return CudaGpu(torch.cuda.current_device(), driver, torch_internals.current_raw_stream)
+
+
+@pytest.fixture
+def turing(_second_gpu):
+    """A real GPU that runs a T4's code: the driver compiles it from PTX."""
+    with as_ptx_for_turing() as target:
+        yield PoisonedGpu(GPUS[75], _second_gpu)
+    assert target.called

@@ -1,12 +1,14 @@
 """Fused normalisations that together take every path of the CUDA kernels."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from emulator import GPUS
 from torch import bfloat16, float16, float32
 from widekernel.ops import layout
-from widekernel.ops.norm import batch, branches, excitation, per_pixel, per_sample
+from widekernel.ops.norm import batch, branches, cuda, excitation, per_pixel, per_sample
+from widekernel.ops.norm.operator import Form
 from widekernel.ops.runtime.plan import GpuProperties
 
 from .dry_run import RecordingGpu
@@ -140,6 +142,29 @@ class Trial(NamedTuple):
         return self.layouts[side] == "L" and self.kind != "layer" and len(self.shape) > 3
 
 
+class SumTrial(NamedTuple):
+    """The sums over all but the channels, which are a bias's gradient."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool
+    properties: GpuProperties = ONE
+
+    def __str__(self):
+        return f"sums-{'x'.join(map(str, self.shape))}-{str(self.dtype).removeprefix('torch.')}"
+
+    def run(self, maps, gpu):
+        with mock.patch.object(cuda, "FEWEST_SUMMED", 0):
+            add_up = cuda.channel_sums(Form(*self[:3]), float32, gpu)
+        return add_up(gpu.empty(*self[:3]).copy_(maps))
+
+    def variants(self):
+        gpu = RecordingGpu(self.properties)
+        self.run(gpu.empty(self.shape, self.dtype), gpu)
+        return {launch.variant for launch in gpu.launches}
+
+
+SUMS = [SumTrial((3, 20, 31, 9), bfloat16, True), SumTrial((2, 3, 40, 30), float32, False)]
 NORM = [
     Trial("more splits than parts", "batch", (3, 4, 61, 57), float32),
     Trial("few rows", "batch", (2, 8, 1, 3), float32, extras="plain untracked"),

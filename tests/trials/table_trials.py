@@ -2,18 +2,20 @@
 
 import itertools
 
+import torch
 from depthwise_cases import CASES, DTYPES, Case, random_case
 from emulator import GPUS
 
 from .trial import Trial
 
 _FORMATS = list(itertools.product(DTYPES, (False, True)))
-_GPUS = list(GPUS.values())
 _CASES = [*CASES, Case("stride-whose-square-overflows", (2, 3, 9, 9), 3, stride=50_000)]
 
 
 def _in_turn(case, turn):
-    return Trial(case, *_FORMATS[turn % len(_FORMATS)], _GPUS[turn % len(_GPUS)])
+    dtype, channels_last = _FORMATS[turn % len(_FORMATS)]
+    gpus = [gpu for gpu in GPUS.values() if dtype != torch.bfloat16 or gpu.architecture >= 80]
+    return Trial(case, dtype, channels_last, gpus[(turn + turn // len(_FORMATS)) % len(gpus)])
 
 
 # Turns three apart differ in both dtype and layout, so that each case runs in both layouts.

@@ -6,7 +6,7 @@ from widekernel.ops.runtime.plan import GpuProperties
 
 from .trial import Trial
 
-# With the least shared memory of any supported GPU, so that their launches run on all of them.
+# With the least shared memory of any GPU that has bf16, so that their launches run on all of them.
 ONE, TWO = (GpuProperties(86, multiprocessors, 99 * 1024) for multiprocessors in (1, 2))
 CONTIGUOUS, CHANNELS_LAST = False, True
 

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from ...errors import InputError, UnavailableError
+from ...ops.runtime.gpu import default_dtype
 from ..config.overrides import unknown_key
 from ..config.schema import TrainerConfig
 from ..config.user_code import build
@@ -22,6 +23,7 @@ from .ranks import cluster_environment, uses_cuda
 _LOST_WORKER = re.compile(
     r"killed by signal: (Killed|Bus error)|\) exited unexpectedly$|allocate shared memory|write to file </torch_"
 )
+_PRECISIONS = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed", torch.float32: "32-true"}
 _REFUSED = {
     "callbacks": "name them in the callbacks group, as in callbacks=early_stopping",
     "logger": "name it in the logger group, as in logger=wandb",
@@ -50,8 +52,7 @@ def build_trainer(
 ) -> Trainer:
     precision: Any = config.precision
     if precision == "auto":
-        has_bf16 = uses_cuda(config) and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16-mixed" if has_bf16 else "32-true"
+        precision = _PRECISIONS[default_dtype(torch.device("cuda" if uses_cuda(config) else "cpu"))]
     given = {key: build(f"trainer.{key}", value, output_dir) for key, value in _for_lightning(config).items()}
     own_plugins = given.pop("plugins", [])
     settings = {

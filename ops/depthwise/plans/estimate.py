@@ -8,8 +8,8 @@ from .costs import FORWARD, WEIGHT_GRADIENT, Costs
 
 
 def resident_blocks(patches: Patches, properties: GpuProperties) -> int:
-    """Blocks that share one multiprocessor. The driver keeps 1 KB of shared memory for each."""
-    by_memory = (properties.shared_bytes + 1024) // (patches.shared_bytes + 1024)
+    """Blocks that share one multiprocessor."""
+    by_memory = properties.room_for_blocks(patches.shared_bytes)
     return max(1, min(by_memory, patches.core.max_threads // 32 // patches.tiling.warps))
 
 

@@ -239,7 +239,7 @@ def best_boxes(lines: Lines, properties: GpuProperties) -> Boxes | None:
 
     if (best := min(fitting, key=cost, default=None)) is None:
         return None
-    resident = min((properties.shared_bytes + 1024) // (best.shared_bytes + 1024), max(1, 16 // warps))
+    resident = min(properties.room_for_blocks(best.shared_bytes), max(1, 16 // warps))
 
     def duration(turns: int) -> float:
         waves = ceil_div(channels * ceil_div(best.count, turns), resident * multiprocessors)

@@ -63,7 +63,7 @@ class Boxes:
         if not geometry.channels % 16:
             block_channels = min(tuning.channels, geometry.channels)  # whole sectors
         groups = ceil_div(geometry.channels, block_channels) * (depth if self.is_weight_gradient else 1)
-        resident = min(tuning.blocks, (properties.shared_bytes + 1024) // (self.shared_bytes + 1024))
+        resident = min(tuning.blocks, properties.room_for_blocks(self.shared_bytes))
         turns = ceil_div(self.count, max(1, resident * properties.multiprocessors // groups))
         splits = min(ceil_div(self.count, min(turns, LONGEST_SUM // tuning.rows)), MOST_SPLITS)
         sizes = (

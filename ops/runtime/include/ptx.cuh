@@ -118,8 +118,13 @@ __device__ __forceinline__ void start_copy(void* target, const void* source, boo
 // The same for 16 bytes, of which only the first `bytes` are read. That must be an even number.
 __device__ __forceinline__ void start_partial_copy(void* target, const void* source, int bytes) {
 #if __CUDA_ARCH__ < 800
-  start_copy<16>(target, source, bytes == 16);
-  for (int i = 0; i < bytes % 16 / 2; i++) static_cast<u16*>(target)[i] = static_cast<const u16*>(source)[i];
+  if (bytes % 16 == 0) return start_copy<16>(target, source, bytes);
+  Vector<u32, 4> words = {};
+#pragma unroll
+  for (int i = 0; i < 7; i++) {
+    if (2 * i < bytes) words.at[i / 2] |= u32(static_cast<const u16*>(source)[i]) << i % 2 * 16;
+  }
+  store(target, words);
 #else
   asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"(shared_address(target)), "l"(source), "r"(bytes)
                : "memory");
@@ -138,6 +143,8 @@ template <int PENDING = 0>
 __device__ __forceinline__ void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#else
+  asm volatile("" ::: "memory");  // the copies may be read as another type, which the compiler could do too early
 #endif
 }
 

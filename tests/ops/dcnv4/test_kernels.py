@@ -9,6 +9,7 @@ import torch
 from accuracy import assert_close_to_exact
 from emulator import GPUS
 from emulator.gpu import limit_exceeded
+from trials import turing_trials
 from trials.dcnv4_trials import (
     DCNV4,
     DIRECT,
@@ -117,6 +118,17 @@ def test_on_a_gpu(trial, real):
         assert_matches_float64(trial, on_every_tenth_pixel, real(trial.properties))
 
 
+@pytest.mark.gpu
+@each(turing_trials.DCNV4)
+def test_turing_code_on_a_gpu(trial, turing):
+    assert_matches_float64(trial, untouched, turing)
+
+
+@each(turing_trials.DCNV4)
+def test_turing_plans_in_the_emulator(trial, emulated):
+    assert_matches_float64(trial, untouched, emulated(trial.properties))
+
+
 @pytest.mark.parametrize(("family", "trials"), [("tiled", TILED), ("direct", DIRECT)])
 def test_the_trials_reach_their_kernels(family, trials):
     for trial in trials:
@@ -173,7 +185,7 @@ def test_only_the_gradients_asked_for_are_launched():
         assert [launch.variant.source for launch in gpu.launches] == [plans.source("direct", name)]
 
 
-@pytest.mark.parametrize("properties", [GPUS[86], GPUS[90]], ids=lambda properties: f"sm_{properties.architecture}")
+@pytest.mark.parametrize("properties", [GPUS[75], GPUS[90]], ids=lambda properties: f"sm_{properties.architecture}")
 def test_all_candidates_fit_the_gpu(properties):
     geometries = [
         geometry_of(257, 2160, 3840, 80, 20),

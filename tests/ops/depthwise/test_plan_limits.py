@@ -47,7 +47,7 @@ EXTREMES = [
 
 @pytest.fixture(autouse=True)
 def _with_a_gpu(monkeypatch):
-    monkeypatch.setattr(runtime, "unsupported_reason", lambda device: None)
+    monkeypatch.setattr(runtime, "unsupported_reason", lambda *_: None)
 
 
 def unsupported_reason(geometry, dtype):
@@ -75,7 +75,7 @@ def test_benchmark_rows(row):
 
 @pytest.mark.parametrize("case", EXTREMES, ids=lambda case: case.name)
 def test_extremes(case):
-    for properties in (GPUS[86], GPUS[90]):  # the least and the most shared memory
+    for properties in (GPUS[75], GPUS[90]):  # the least and the most shared memory
         for dtype in (torch.bfloat16, torch.float32, torch.float64):
             for channels_last in (False, True):
                 assert_within_limits(case.geometry(channels_last), dtype, properties)

@@ -4,6 +4,7 @@ import math
 
 import pytest
 from accuracy import assert_close_to_exact
+from trials import turing_trials
 from trials.dry_run import PASSES
 from trials.trial import RESULT_OF, Step, assert_matches_float64, each
 from trials.tuned_trials import BANDED, DIRECT, HUGE_WEIGHTS, TRANSPOSED, TUNED
@@ -39,6 +40,17 @@ def test_in_the_emulator(trial, emulated):
 @each(TUNED)
 def test_on_a_gpu(trial, real):
     assert_matches_float64(trial, real(trial.properties))
+
+
+@pytest.mark.gpu
+@each(turing_trials.DEPTHWISE)
+def test_turing_code_on_a_gpu(trial, turing):
+    assert_matches_float64(trial, turing)
+
+
+@each(turing_trials.DEPTHWISE)
+def test_turing_plans_in_the_emulator(trial, emulated):
+    assert_matches_float64(trial, emulated(trial.properties))
 
 
 @each([trial for trial in BANDED + DIRECT + TRANSPOSED if min(trial.case.shape[:2]) > 1])

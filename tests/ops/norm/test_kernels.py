@@ -10,7 +10,8 @@ from accuracy import assert_close_to_exact, relative_error
 from emulator import GPUS
 from emulator.gpu import limit_exceeded
 from torch import bfloat16, float16, float32
-from trials.norm_trials import NORM, Trial
+from trials import turing_trials
+from trials.norm_trials import NORM, SUMS, Trial
 from trials.trial import each
 
 # The families' layers, at a batch that float64 on a CPU can check.
@@ -86,6 +87,39 @@ def test_on_a_gpu_and_again_bit_for_bit(trial, real):
     tensors, gpu = trial.tensors(), real(trial.properties)
     assert_matches_float64(trial, *tensors, gpu)
     torch.testing.assert_close(trial.run(*tensors, gpu), trial.run(*tensors, gpu), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@each(turing_trials.NORM)
+def test_turing_code_on_a_gpu(trial, turing):
+    assert_matches_float64(trial, *trial.tensors(), turing)
+
+
+@each(turing_trials.NORM)
+def test_turing_plans_in_the_emulator(trial, emulated):
+    assert_matches_float64(trial, *trial.tensors(), emulated(trial.properties))
+
+
+def assert_sums_match_float64(trial, gpu):
+    maps = torch.randn(trial.shape, generator=torch.Generator().manual_seed(0)).to(trial.dtype)
+    assert_close_to_exact(trial.run(maps, gpu).cpu(), maps.double().sum((0, 2, 3)), float32)
+
+
+@each(SUMS + turing_trials.SUMS)
+def test_channel_sums_in_the_emulator(trial, emulated):
+    assert_sums_match_float64(trial, emulated(trial.properties))
+
+
+@pytest.mark.gpu
+@each(SUMS)
+def test_channel_sums_on_a_gpu(trial, real):
+    assert_sums_match_float64(trial, real(trial.properties))
+
+
+@pytest.mark.gpu
+@each(turing_trials.SUMS)
+def test_channel_sums_of_turing_code_on_a_gpu(trial, turing):
+    assert_sums_match_float64(trial, turing)
 
 
 @named("odd channels", "frozen", "two", "narrow", "wide", "gates")

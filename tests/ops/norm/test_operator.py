@@ -238,7 +238,7 @@ def test_more_than_2_to_the_31_elements(name, form):
 def synchronised_rank(rank, device):
     if device == "cpu":
         operator.runtime.gpu_for = lambda device: EmulatedGpu(GPUS[90])
-        operator.runtime.unsupported_reason, fusion.is_on_gpu = lambda device: None, lambda x: True
+        operator.runtime.unsupported_reason, fusion.is_on_gpu = lambda *_: None, lambda x: True
     whole = nn.BatchNorm2d(SHAPE[1])
     x, whole.weight.data, whole.bias.data = operands("cpu")
     batches = [x[:3].clone(), 2 * x[3:] + 1]

@@ -160,12 +160,13 @@ def test_unsupported_reasons_name_their_cause(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", [(7, 5), (8, 0)].__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(7, 0), (7, 5)].__getitem__)
     device_reason, installation_reason = (
         gpu._device_unsupported_reason.__wrapped__,
         gpu._installation_unsupported_reason.__wrapped__,
     )
-    assert "sm_75" in device_reason(0) and device_reason(1) is None and "cuda:2" in device_reason(2)
+    assert "sm_70" in device_reason(0, False) and "cuda:2" in device_reason(2, False)
+    assert device_reason(1, False) is None and "bfloat16 needs Ampere" in device_reason(1, True)
 
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(nvrtc, "version", Mock(side_effect=KernelError("no NVRTC")))

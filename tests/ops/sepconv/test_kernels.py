@@ -10,6 +10,7 @@ from accuracy import assert_close_to_exact
 from emulator import GPUS
 from emulator.gpu import limit_exceeded
 from sepconv_cases import LAYOUTS, exact
+from trials import turing_trials
 from trials.dry_run import RecordingGpu
 from trials.sepconv_trials import BANDED, DIRECT, PASSES, SEPCONV, TILED, Trial
 from trials.trial import each
@@ -31,6 +32,17 @@ def test_in_the_emulator(trial, emulated):
 @each(SEPCONV)
 def test_on_a_gpu(trial, real):
     assert_matches_float64(trial, trial.tensors(), real(trial.properties))
+
+
+@pytest.mark.gpu
+@each(turing_trials.SEPCONV)
+def test_turing_code_on_a_gpu(trial, turing):
+    assert_matches_float64(trial, trial.tensors(), turing)
+
+
+@each(turing_trials.SEPCONV)
+def test_turing_plans_in_the_emulator(trial, emulated):
+    assert_matches_float64(trial, trial.tensors(), emulated(trial.properties))
 
 
 @pytest.mark.parametrize(("family", "trials"), [("banded", BANDED), ("tiled", TILED), ("direct", DIRECT)])
