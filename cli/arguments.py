@@ -62,14 +62,16 @@ def image_size(text: str) -> int | tuple[int, int]:
     return (image_side(height), image_side(width)) if separator else image_side(text)
 
 
-def open_classifier(options: argparse.Namespace) -> "TrainedClassifier":
+def open_classifier(options: argparse.Namespace, segmenters: bool = False) -> "TrainedClassifier":
     names = _read_names(options.class_names) if options.class_names else None
 
     from ..models import load_classifier  # late, so that help and refusals do not wait for PyTorch and timm
 
     import_modules(options.imports)
     source = getattr(options, "weights", None) or options.checkpoint
-    return load_classifier(source, options.model, class_names=names, image_size=options.image_size)
+    return load_classifier(
+        source, options.model, class_names=names, image_size=options.image_size, segmenters=segmenters
+    )
 
 
 def _read_names(path: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""`widekernel export`: writes a classifier for deployment, as safetensors or ONNX."""
+"""`widekernel export`: writes a classifier or a segmentation model for deployment, as safetensors or ONNX."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     from ..training.export import check_format, export
 
     check_format(output, options.fixed_size)
-    classifier = open_classifier(options)
+    classifier = open_classifier(options, segmenters=True)
     report = export(classifier, output, fixed_size=options.fixed_size, overwrite=options.overwrite)
     description = classifier.description
     size = f" ({output.stat().st_size / 1e6:.1f} MB)" if output.is_file() else ""
@@ -38,7 +38,9 @@ def main(argv: list[str]) -> int:
     if report.any_resolution is not None:
         free = classifier.sides if report.any_resolution else ()
         taken = _axes(classifier.input_size, free)
-        given = _axes(report.output_shape, free if is_segmenter(description.model_name) else ())
+        given = _axes(report.output_shape, ())
+        if is_segmenter(description.model_name):
+            given = _axes((report.output_shape[0], *classifier.input_size[1:]), free)
         print(f"Input: images ({taken}). Output: logits ({given})")
     if description.multi_label:
         print("Multi-label: the sigmoid of each logit is that class's probability")
@@ -53,7 +55,7 @@ def _axes(shape: tuple[int, ...], free: tuple[str, ...]) -> str:
 
 
 def _parser() -> Parser:
-    parser = Parser("export", "Merge a classifier's branches, fold its BatchNorm, and write it out.", EXAMPLES)
+    parser = Parser("export", "Merge a model's branches, fold its BatchNorm, and write it out.", EXAMPLES)
     parser.add_classifier_arguments()
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=".onnx or .safetensors")
     parser.add_argument("--fixed-size", action="store_true", help="ONNX: fix the height and width, not the batch")

@@ -25,7 +25,7 @@ class ExportReport:
     norms_after: int
     any_resolution: bool | None  # of an ONNX graph
     errors: dict[tuple[int, ...], float]  # relative L2, of the file against the unmerged model, by input shape
-    output_shape: tuple[int, ...] = ()  # for one sample of the model's own size
+    output_shape: tuple[int, ...] = ()  # for one sample of the classifier's `trial_size`
 
 
 def check_format(output: Path, fixed_size: bool) -> None:

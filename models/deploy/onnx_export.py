@@ -1,4 +1,4 @@
-"""Converts a classifier to an ONNX graph of standard operators, and checks it in onnxruntime."""
+"""Converts a trained model to an ONNX graph of standard operators, and checks it in onnxruntime."""
 
 import importlib.util
 import json
@@ -12,6 +12,7 @@ from typing import Any
 
 import timm.layers.padding
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
@@ -53,15 +54,15 @@ def to_onnx(classifier: TrainedClassifier, merged: nn.Module, fixed_size: bool =
     weight_bytes = sum(tensor.nbytes for tensor in merged.state_dict().values())
     if weight_bytes > MAX_BYTES:
         raise InputError(f"an ONNX file holds at most 2 GiB, and the weights take {weight_bytes / 2**30:.1f}")
-    own = classifier.input_size[-len(classifier.sides) :]
+    own, trial = classifier.input_size[-len(classifier.sides) :], classifier.trial_size
     # Odd, even and unequal sides: the graph silently drops whatever the exporter assumed about them.
-    others = [[side + more for side, more in zip(own, each, strict=True)] for each in _LARGER_BY[len(own)]]
+    others = [[side + more for side, more in zip(trial, each, strict=True)] for each in _LARGER_BY[len(own)]]
     # A head's window shrinks to fit, and the graph would keep the choice that it made at the traced size.
     fixed_size = fixed_size or any(isinstance(layer, WindowAverage) for layer in merged.modules())
     if not fixed_size and not any(size_refusal(classifier, size) for size in others):
         try:
-            traced = [max(pair) for pair in zip(own, _TRACED_SIZE[len(own)], strict=True)]
-            return _checked_graph(classifier, merged, traced, [(1, own), (3, others[0]), (1, others[1])], True)
+            traced = [max(pair) for pair in zip(trial, _TRACED_SIZE[len(own)], strict=True)]
+            return _checked_graph(classifier, merged, traced, [(1, trial), (3, others[0]), (1, others[1])], True)
         except RuntimeError as error:
             logger.warning("the graph takes only %s images. With a free resolution, %s", "x".join(map(str, own)), error)
     return _checked_graph(classifier, merged, own, [(1, own), (3, own)], False)
@@ -96,7 +97,7 @@ def _trace(model: nn.Module, example: Tensor, free_sides: Sequence[str], is_dens
     axes = {0: "batch"} | dict(enumerate(free_sides, example.ndim - len(free_sides)))
     try:
         with use_backend("torch"), torch.no_grad(), _quiet_exporter(), _simple_same_padding():
-            with _GiveUpOnHardSizes(), onnx_form.keep_operator():
+            with _GiveUpOnHardSizes(), _AxisByAxisNorm(), onnx_form.keep_operator():
                 program = torch.export.export(model, (example,), dynamic_shapes=(dict.fromkeys(axes, Dim.DYNAMIC),))
             converted: Any = torch.onnx.export(
                 program,
@@ -156,6 +157,24 @@ class _GiveUpOnHardSizes(TorchFunctionMode):
         for formula in (size.node.expr for size in sizes if isinstance(size, torch.SymInt)):
             if len(formula.free_symbols) > 2 or _count_terms(formula) > _MOST_TERMS:
                 raise RuntimeError("it cuts the map into windows, or its sizes are too hard to follow")
+
+
+class _AxisByAxisNorm(TorchFunctionMode):
+    """onnxruntime sums a channel in one fp32 run. Over a volume with flat parts, that loses three digits."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return (_volume_norm if func is F.group_norm else func)(*args, **(kwargs or {}))
+
+
+def _volume_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    if input.dim() != 5 or num_groups != input.shape[1] or weight is None or bias is None:
+        return F.group_norm(input, num_groups, weight, bias, eps)
+
+    def mean(x: Tensor) -> Tensor:
+        return x.mean(4, keepdim=True).mean(3, keepdim=True).mean(2, keepdim=True)
+
+    centred = input - mean(input)
+    return centred * (weight.view(-1, 1, 1, 1) * (mean(centred * centred) + eps).rsqrt()) + bias.view(-1, 1, 1, 1)
 
 
 @lru_cache(256)

@@ -17,10 +17,12 @@ from ..checkpoints.records import first_layers, image_preprocessing, imagenet_cl
 from ..factory import create_model
 from ..image.classifier import classifier_heads
 from ..interpolation.interpolators import is_interpolator
-from ..segmentation.segmenters import takes_volumes
+from ..segmentation.segmenters import describe_segmenter, is_segmenter, takes_volumes
+from ..segmentation.upernet_weights import whole_model_name
 from ..video.clips import clip_preprocessing, takes_clips
 
 _WEIGHT_SUFFIXES = (".ckpt", ".pth", ".pt", ".pyth", ".bin", ".tar", ".safetensors")
+_TRIAL_SIDE = 48  # of a volume that only checks a result; a whole patch takes minutes on a CPU
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,20 @@ class TrainedClassifier:
 
     @property
     def sides(self) -> tuple[str, ...]:
-        """The names of the last axes of a sample, which may be of any length."""
+        """The names of a sample's last axes, those in space."""
         is_volume = takes_volumes(self.description.model_name) and len(self.input_size) == 4
         return ("depth", "height", "width") if is_volume else ("height", "width")
 
+    @property
+    def trial_size(self) -> tuple[int, ...]:
+        """The lengths of `sides` at which results are checked: the model's own, but for a volume."""
+        own = self.input_size[-len(self.sides) :]
+        return tuple(min(side, _TRIAL_SIDE) for side in own) if len(self.sides) == 3 else own
+
     def random_input(self, batch: int, size: Sequence[int] | None = None) -> Tensor:
-        """Repeatable noise on the model's device, at its own size, or with `size` as its last axes."""
-        shape = (batch, *self.input_size[: -len(size)], *size) if size else (batch, *self.input_size)
+        """Repeatable noise on the model's device, whose last axes have `size` or else `trial_size`."""
+        size = size or self.trial_size
+        shape = (batch, *self.input_size[: -len(size)], *size)
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(next(self.model.parameters()))
 
 
@@ -54,6 +63,7 @@ def load_classifier(
     class_names: Sequence[str] | None = None,
     image_size: int | Sequence[int] | None = None,
     untrained: bool = False,
+    segmenters: bool = False,
 ) -> TrainedClassifier:
     """Open a classifier on the CPU. None of its layers has random weights, unless `untrained` asks for that.
 
@@ -63,6 +73,7 @@ def load_classifier(
         class_names: In the order of the logits. Default: the file's, else ImageNet's if the count fits, else numbers.
         image_size: The height and width that images are brought to. Default: as the model was trained.
         untrained: Give a model's name random weights.
+        segmenters: Also open a segmentation model, which classifies each pixel.
     """
     checkpoint = None
     if isinstance(source, Checkpoint) or not names_a_model(source):
@@ -72,9 +83,13 @@ def load_classifier(
         raise InputError(f"--model names the model in a weight file, and there is no file {source}")
     else:
         name = str(source)
+    subject = f"checkpoint {checkpoint.path} holds {name}, which" if checkpoint else name
     if is_interpolator(name):
-        subject = f"checkpoint {checkpoint.path} holds {name}, which" if checkpoint else name
         raise InputError(f"{subject} is a frame interpolator, not a classifier; `widekernel interpolate` runs it")
+    if is_segmenter(name) and not segmenters:
+        raise InputError(f"{subject} is a segmentation model, not a classifier")
+    if is_segmenter(name) and checkpoint is None and not untrained:
+        name = whole_model_name(name)
 
     recorded = checkpoint.description if checkpoint else None
     arguments = dict(recorded.model_arguments) if recorded else _arguments_for(name, checkpoint, image_size)
@@ -105,7 +120,8 @@ def names_a_model(source: str | os.PathLike[str]) -> bool:
     """A file of the same name wins."""
     if not isinstance(source, str) or os.path.isfile(source) or source.endswith(_WEIGHT_SUFFIXES):
         return False
-    return timm.is_model(source) or is_interpolator(source) or source.startswith(("hf-hub:", "local-dir:"))
+    is_listed = timm.is_model(source) or is_interpolator(source) or is_segmenter(source)
+    return is_listed or source.startswith(("hf-hub:", "local-dir:"))
 
 
 def size_refusal(classifier: TrainedClassifier, size: Sequence[int]) -> str | None:
@@ -172,6 +188,8 @@ def _holds_classifier(checkpoint: Checkpoint, model: Any) -> bool:
 
 
 def _describe(name: str, arguments: dict[str, Any], model: Any) -> Description:
+    if is_segmenter(name):
+        return describe_segmenter(name, arguments, model)
     clips = takes_clips(name)
     return Description(
         task="video_classification" if clips else "classification",

@@ -101,8 +101,8 @@ def _grown(name: str, weights: Checkpoint | None, given: dict[str, Any]) -> nn.M
         raise InputError(f"kernel_size must be one odd number, got {size!r}")
     check_kernel_size(size, "kernel_size")
     saved = shown.get("kernel_size", size)
-    start = saved if recorded.get("resize_kernels") else min(size, saved)
-    model = _build(name, **arguments | {"kernel_size": start})
+    start = arguments["kernel_size"] = saved if recorded.get("resize_kernels") else min(size, saved)
+    model = _build(name, **arguments)
     if weights:
         load_weights(model, weights, AS_SAVED if recorded.get("grow_kernels_to") else None)
     if (target := size if grow_to in (None, AS_SAVED) and size > start else grow_to) not in (None, AS_SAVED):

@@ -10,6 +10,7 @@ import torch
 from timm.models import PretrainedCfg, get_arch_name
 from torch import nn
 
+from ...errors import UnavailableError
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.download import check_downloadable, explaining_failures, fetch_weights
 from ..checkpoints.loading import load_weights, try_layouts
@@ -91,6 +92,13 @@ def create_upernet(
         origin = f"from {checkpoint.path}" if checkpoint else "with its pretrained weights"
         logger.warning("%s: only the backbone was loaded, %s; the heads start from random weights", name, origin)
     return model
+
+
+def whole_model_name(name: str) -> str:
+    """The name under which `pretrained=True` leaves no layer random."""
+    if not (found := _authors_model(name)):
+        raise UnavailableError(f"{name} has no pretrained weights for all its layers; train it, or name a checkpoint")
+    return f"{found[0].architecture}.{found[0].tag}"
 
 
 def _authors_model(name: str) -> tuple[PretrainedCfg, Ade20k] | None:
