@@ -31,7 +31,9 @@ def warn_of_odd_classes(names: Sequence[str], samples: int) -> None:
             *(first_few(numbers[:3]), len(names), samples),
         )
     elif tagged := _with_several_tags(names):
-        logger.warning("labels that look like several tags are each one class: %s", first_few(tagged))
+        logger.warning(
+            "labels that look like several tags are each one class: %s; see task=multi_label", first_few(tagged)
+        )
     elif sparse:
         logger.warning("there are %d classes for %d samples; are these the right labels?", len(names), samples)
 
