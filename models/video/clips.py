@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ..checkpoints.records import channel_statistics
+from ..image.classifier import build_classifier
+
+build_clip_classifier = build_classifier  # users' video models call it by this name
 
 
 class ClipFormat(NamedTuple):
