@@ -29,9 +29,10 @@ def run_pass(name, geometry, tensors, gpu):
     return getattr(cuda.Passes(geometry, input.dtype, weight.dtype, gpu), name)(*operands[name])
 
 
-def launches(name, geometry, dtype, properties):
+def launches(name, geometry, dtype, properties, weight_dtype=None):
     """Of one pass, helper kernels included."""
     gpu = RecordingGpu(properties)
     shapes = (geometry.input_shape, geometry.weight_shape, geometry.weight_shape[:1], geometry.output_shape)
-    run_pass(name, geometry, [gpu.empty(shape, dtype) for shape in shapes], gpu)
+    dtypes = (dtype, weight_dtype or dtype, weight_dtype or dtype, dtype)
+    run_pass(name, geometry, list(map(gpu.empty, shapes, dtypes)), gpu)
     return gpu.launches

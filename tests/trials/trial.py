@@ -8,7 +8,7 @@ import pytest
 import torch
 from accuracy import assert_close_to_exact
 from depthwise_cases import Case, memory_format
-from widekernel.ops.depthwise.plans import choice
+from widekernel.ops.depthwise.plans import choice, direct
 from widekernel.ops.runtime.plan import GpuProperties
 
 from .dry_run import PASSES, launches, run_pass
@@ -34,6 +34,8 @@ class Trial(NamedTuple):
     properties: GpuProperties
     picks_tilings: bool = False  # runs each pass under several of its candidate tilings
     transposes: bool = False  # even where the product would not
+    stacks: bool = False  # as the direct kernels do in a large channels-last map
+    weight_dtype: torch.dtype | None = None
 
     def __str__(self):
         layout = "channels_last" if self.channels_last else "contiguous"
@@ -44,7 +46,15 @@ class Trial(NamedTuple):
         return self.case.geometry(self.channels_last)
 
     def tensors(self):
-        return self.case.tensors(self.dtype, self.channels_last)
+        tensors = self.case.tensors(self.dtype, self.channels_last)
+        if self.weight_dtype:
+            return tensors._replace(
+                weight=tensors.weight.to(self.weight_dtype), bias=tensors.bias.to(self.weight_dtype)
+            )
+        return tensors
+
+    def result_dtype(self, step):
+        return self.weight_dtype if self.weight_dtype and step.name == "weight_gradient" else self.dtype
 
     def picks(self, name):
         return picks(name, self.geometry, self.dtype, self.properties)
@@ -52,6 +62,10 @@ class Trial(NamedTuple):
     def steps(self):
         if self.picks_tilings:
             return [Step(name, pick.plan) for name in PASSES for pick in self.picks(name)]
+        if self.stacks:
+            with mock.patch.object(direct, "FEWEST_STACKED", 0):
+                problem = self.geometry, self.dtype, self.properties
+                return [Step(name, getattr(choice, name).__wrapped__(*problem)) for name in PASSES]
         return [self._transposing(name) if self.transposes else Step(name) for name in PASSES]
 
     def _transposing(self, name):
@@ -62,7 +76,7 @@ class Trial(NamedTuple):
 
     def launches(self, step):
         with step.planned():
-            return launches(step.name, self.geometry, self.dtype, self.properties)
+            return launches(step.name, self.geometry, self.dtype, self.properties, self.weight_dtype)
 
     def variants(self):
         return {launch.variant for step in self.steps() for launch in self.launches(step)}
@@ -85,6 +99,6 @@ def assert_matches_float64(trial, *gpus):
     for step in trial.steps():
         for gpu in gpus:
             result = trial.run(step, tensors, gpu)
-            assert_close_to_exact(result, getattr(exact, RESULT_OF[step.name]), trial.dtype, str(step))
+            assert_close_to_exact(result, getattr(exact, RESULT_OF[step.name]), trial.result_dtype(step), str(step))
             channels_last = trial.channels_last and step.name != "weight_gradient"
             assert result.is_contiguous(memory_format=memory_format(result.dim(), channels_last)), step

@@ -62,4 +62,34 @@ TRANSPOSED = [
     Trial(Case("transposed-odd", (2, 67, 9, 15), 13), float16, CHANNELS_LAST, ONE, transposes=True),
 ]
 
-TUNED = BANDED + DIRECT + HUGE_WEIGHTS + TRANSPOSED
+# With so little shared memory, a small map is cut into several boxes.
+CRAMPED, ROOMY = ONE._replace(shared_bytes=12 * 1024), ONE._replace(multiprocessors=40)
+HOPPER = GpuProperties(90, 2, 227 * 1024)  # only it has room for two boxes of the weight gradient in channels-last
+
+LINES = [
+    Trial(Case("causal", (5, 2, 1303), 9, padding="causal"), bfloat16, CONTIGUOUS, CRAMPED),
+    Trial(Case("segments", (3, 2, 200), 70, padding="same", dilation=2), float16, CONTIGUOUS, ROOMY),
+    Trial(Case("dilated", (3, 2, 37, 44), (4, 5), padding="same", dilation=(3, 2)), float16, CONTIGUOUS, CRAMPED),
+    Trial(Case("stride-2", (37, 2, 9, 32), (9, 10), 2, (4, 4)), bfloat16, CONTIGUOUS, TWO, weight_dtype=float32),
+    Trial(Case("strides-4-3", (2, 2, 14, 31), (3, 9), (4, 3), (0, 11)), float16, CONTIGUOUS, ROOMY),
+    Trial(Case("volume", (2, 2, 13, 15, 38), (4, 3, 3), (3, 2, 4)), bfloat16, CONTIGUOUS, CRAMPED),
+]
+
+PIXELS = [
+    Trial(Case("7x7", (5, 24, 19, 21), 7), bfloat16, CHANNELS_LAST, HOPPER, weight_dtype=float32),
+    Trial(Case("9x4", (7, 48, 9, 10), (9, 4), padding="same"), float16, CHANNELS_LAST, ROOMY),
+    Trial(Case("frames", (2, 8, 3, 9, 35), (2, 2, 9), padding=(1, 2, 4)), float16, CHANNELS_LAST, ONE),
+]
+
+STACKED = [
+    Trial(Case("strip", (2, 3, 13, 24), (9, 1)), float16, CONTIGUOUS, TWO),
+    Trial(Case("stacked", (2, 6, 9, 10), 3), bfloat16, CHANNELS_LAST, TWO, stacks=True),
+    Trial(Case("stacked-sevens", (2, 4, 3, 7, 14), 3), float16, CHANNELS_LAST, TWO, stacks=True),
+]
+
+DENSE_BANDS = [
+    Trial(Case("dense-band", (3, 3, 13, 14), (7, 4), dilation=(2, 3)), float16, CONTIGUOUS, TWO),
+    Trial(Case("dense-band", (3, 8, 3, 9, 7), (2, 5, 5), dilation=(1, 2, 2)), bfloat16, CHANNELS_LAST, TWO),
+]
+
+TUNED = BANDED + DIRECT + HUGE_WEIGHTS + TRANSPOSED + LINES + PIXELS + STACKED + DENSE_BANDS

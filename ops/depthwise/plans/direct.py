@@ -12,6 +12,7 @@ from .variants import MOST_SPLITS, even_piece, sum_type, variant
 _LONGEST_STEP = 4  # strides and dilations beyond this gain nothing from a window
 _LONG_SUM = 500  # terms
 _LINE_BYTES = 128  # of neighbouring channels per block
+FEWEST_STACKED = 2**22  # outputs in channels-last; fewer would leave multiprocessors idle
 _BUSY_THREADS = 512  # per multiprocessor
 
 
@@ -34,7 +35,7 @@ def stacked(geometry: Geometry, dtype: torch.dtype, is_weight_gradient: bool) ->
         return None
     if not geometry.channels_last:
         return _Effort(8, turns, 256, stack=8, blocks=2) if width == 1 and 9 <= height <= 32 else None
-    if (height, width) != (3, 3) or prod(geometry.output_shape) < 2**22:  # fewer would leave multiprocessors idle
+    if (height, width) != (3, 3) or prod(geometry.output_shape) < FEWEST_STACKED:
         return None
     run, stack = (7, 7) if geometry.out_size[1] % 7 == geometry.out_size[2] % 7 == 0 else (8, 4)
     if is_weight_gradient and geometry.flat:

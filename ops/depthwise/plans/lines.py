@@ -77,6 +77,10 @@ class Lines:
         for kernel, stride, dilation in zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True):
             if stride > 4 or (stride > 1 and dilation > 1) or kernel * dilation > _UNTOUCHED:
                 return False
+        # Within a box, whose corner may lie in the padding, the rows' starts are counted in 32 bits.
+        frames, rows = (size + max(0, -axis.lowest) for size, axis in zip(self.source[:2], self.axes, strict=False))
+        if (frames * self.source[1] + rows) * self.source[2] > 2**32:
+            return False
         fits = self.span <= _LONGEST_SEGMENT and max(geometry.padding) <= _UNTOUCHED
         return fits and geometry.multiplier == 1 and (self.groups <= _MOST_WARPS or not self.is_weight_gradient)
 

@@ -378,7 +378,7 @@ def test_profile_shows_the_backend_in_each_pass(case, dtype, channels_last, back
             launch()
             torch.cuda.synchronize()
         on_gpu = {event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA}
-        ours = {kernel for kernel in on_gpu if re.match("banded_|direct_", kernel)}
+        ours = {kernel for kernel in on_gpu if re.match("banded_|direct_|lines_|pixels_", kernel)}
         # cuDNN's kernels have many names, but none is in PyTorch's namespace.
         foreign = {kernel for kernel in on_gpu - ours if not re.search("at::native|^Mem(cpy|set)", kernel)}
         assert not any(re.search("conv_depthwise|(im|vol)2col_kernel|col2(im|vol)", k) for k in on_gpu - foreign), (

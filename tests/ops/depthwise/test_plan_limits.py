@@ -41,6 +41,15 @@ EXTREMES = [
     Case("huge-padding-beside", (2, 3, 5, 5), 7, padding=(3, 10**7)),
     Case("huge-stride", (2, 3, 50, 50), 7, stride=10**6),
     Case("huge-dilation", (2, 3, 50, 50), 7, dilation=10**6),
+    Case("a-million-signals", (10**6, 64, 50), 31),
+    Case("a-million-images-strided", (10**6, 8, 35, 35), 9, stride=2),
+    Case("a-million-images", (10**6, 32, 14, 14), 7),
+    Case("very-long-signal", (1, 3, 2**31 - 2**21), 255, padding="causal"),
+    Case("very-long-kernel", (2, 3, 10**6), 100_001),
+    Case("huge-padding-of-a-signal", (2, 8, 50), 31, padding=2**20),
+    Case("huge-padding-strided", (2, 8, 50, 50), 9, stride=2, padding=(2**20, 3)),
+    Case("over-2^31-elements-dilated", (600, 64, 256, 256), 7, dilation=3),
+    Case("many-kernel-frames", (2, 8, 2000, 12, 40), (1001, 5, 5)),
     Case("huge-multiplier", (2, 3, 9, 9), 7, multiplier=10**5),
 ]
 
@@ -76,8 +85,8 @@ def test_benchmark_rows(row):
 @pytest.mark.parametrize("case", EXTREMES, ids=lambda case: case.name)
 def test_extremes(case):
     for properties in (GPUS[75], GPUS[90]):  # the least and the most shared memory
-        for dtype in (torch.bfloat16, torch.float32, torch.float64):
-            for channels_last in (False, True):
+        for dtype in (torch.float16, torch.float32, torch.float64):
+            for channels_last in (False, True) if len(case.shape) > 3 else (False,):
                 assert_within_limits(case.geometry(channels_last), dtype, properties)
 
 

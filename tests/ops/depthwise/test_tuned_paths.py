@@ -53,7 +53,7 @@ def test_turing_plans_in_the_emulator(trial, emulated):
     assert_matches_float64(trial, emulated(trial.properties))
 
 
-@each([trial for trial in BANDED + DIRECT + TRANSPOSED if min(trial.case.shape[:2]) > 1])
+@each([trial for trial in TUNED if trial not in HUGE_WEIGHTS and min(trial.case.shape[:2]) > 1])
 def test_special_values_stay_in_their_planes(trial, emulated):
     """Padding and tails are multiplied by zeros, which hides a neighbour's values unless they are NaN or Inf."""
     tensors = trial.tensors()
@@ -74,7 +74,7 @@ def test_special_values_stay_in_their_planes(trial, emulated):
             result, want = trial.run(step, spoilt, gpu), getattr(exact, RESULT_OF[step.name])
             assert not result[planes].isfinite().all(), step
             result[planes] = want[planes]
-            assert_close_to_exact(result, want, trial.dtype, str(step))
+            assert_close_to_exact(result, want, trial.result_dtype(step), str(step))
 
 
 @each_layout

@@ -258,7 +258,7 @@ def ddp_rank(rank, name):
     ours = nn.parallel.DistributedDataParallel(ops.accelerate(copy.deepcopy(single), graph=True))
     for _ in range(6):
         batches = torch.randn(2, 8, 3, 64, 64, device="cuda")
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False), ops.use_backend("custom"):
             losses = [ours(batches[rank]).square().mean(), *(single(each).square().mean() / 2 for each in batches)]
         for loss in losses:
             loss.backward()

@@ -97,6 +97,7 @@ def test_a_run_is_the_same_with_a_graph_without_one_and_when_memory_is_short(qui
     monkeypatch.setattr(CapturedCall, "__init__", lambda *some, **more: captures.append(1) or capture(*some, **more))
     settings = [*quick, "trainer.accelerator=cuda", "trainer.deterministic=true", "trainer.max_epochs=2"]
     settings += ["data.batch_size=10", "optimizer.ema_decay=0.9", "augmentation=mixing"]
+    settings += ["backend=custom"]  # without a graph, `auto` would leave these small layers to PyTorch
     train([*settings, "trainer.cuda_graph=false", "output_dir=eager"])
     train([*settings, "output_dir=graphed"])
     assert len(captures) == 1
@@ -116,6 +117,7 @@ def test_a_graph_changes_no_result_in_fp16_or_with_checkpoints(quick, setting, m
         *quick,
         "trainer.accelerator=cuda",
         "trainer.deterministic=true",
+        "backend=custom",
         "+model.arguments.drop_path_rate=0.3",
         setting,
     ]
