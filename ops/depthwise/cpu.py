@@ -18,7 +18,7 @@ from .. import layout
 from ..runtime import cpp, threads
 from .geometry import Geometry
 
-SOURCE = Path(__file__).parent / "kernels" / "cpu_depthwise.cpp"
+SOURCE = Path(__file__).parent / "cpu_kernels" / "cpu_depthwise.cpp"
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:

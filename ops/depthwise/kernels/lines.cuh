@@ -11,7 +11,8 @@
 // Compile-time settings:
 //   ELEMENT, AXES, TILES
 //   SHIFTED  whether the input's rows are not aligned to four elements; a box may then start in any column
-//   FRAME_, ROW_ and COLUMN_ each with KERNEL, STRIDE, SPREAD, DILATION and PADDING; at most one of the middle three > 1
+//   FRAME_, ROW_ and COLUMN_ each with KERNEL, STRIDE, SPREAD, DILATION and PADDING; at most one of the middle three
+//          is over 1
 //   TAPS   of a segment; a longer kernel row is cut into several, a multiple of 8 columns apart
 #pragma once
 
@@ -148,7 +149,8 @@ struct Line {
     const int row = AXES > 1 ? side.rows.split(index) : 0;
     cell = index * side.frame_bytes + row_offset<STRIDE>(side, row);
     const int frame = AXES > 2 ? side.frames.split(index) : 0;
-    const bool inside = index < boxes.batch - origin.image && (AXES < 2 || within(origin.row + row, side.size.height)) &&
+    const bool inside = index < boxes.batch - origin.image &&
+                        (AXES < 2 || within(origin.row + row, side.size.height)) &&
                         (AXES < 3 || within(origin.frame + frame, side.size.frames));
     width = inside ? side.size.width : 0;
     const int pixels = side.size.frames * side.size.height * side.size.width;

@@ -32,7 +32,8 @@ __device__ __forceinline__ void fill_table(const Weight* w, bool mirrored) {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       const u32 offset = TABLE_START + index % TABLE_PITCH + i * COLUMN_SPREAD;
-      const int column = band % SEGMENTS * TAPS + offset / COLUMN_DILATION, tap = band / SEGMENTS * COLUMN_KERNEL + column;
+      const int column = band % SEGMENTS * TAPS + offset / COLUMN_DILATION;
+      const int tap = band / SEGMENTS * COLUMN_KERNEL + column;
       if (offset <= SPAN && offset % COLUMN_DILATION == 0 && column < COLUMN_KERNEL)
         pair.at[i] = w[mirrored ? KERNEL_TAPS - 1 - tap : tap];
     }
@@ -113,7 +114,8 @@ __device__ __forceinline__ void store_unaligned(Element* y, const char* item) {
     const Target target = load<Target>(item + 16 * (UNIT_BYTES + unit));
     const int columns = max(0, min(target.columns, 8 * TILES)), head = min(int(-target.at & 7), columns);
     const int column = (lane & 8 ? columns - (columns - head & 7) : 0) + lane % 8;
-    if (column < (lane & 8 ? columns : head)) y[target.at + column] = load<Element>(item + unit * UNIT_BYTES + 2 * column);
+    if (column < (lane & 8 ? columns : head))
+      y[target.at + column] = load<Element>(item + unit * UNIT_BYTES + 2 * column);
   }
 }
 
@@ -173,7 +175,8 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         multiply_item(sums, boxes.in, input, phase / ROW_SPREAD, phase % ROW_SPREAD);
         const int frame = (box.frame + unit.frame) * FRAME_SPREAD + phase / ROW_SPREAD;
         const int row = (box.row + unit.row) * ROW_SPREAD + phase % ROW_SPREAD;
-        const bool exists = first + lane < boxes.units && image < boxes.batch && frame < size.frames && row < size.height;
+        const bool exists =
+            first + lane < boxes.units && image < boxes.batch && frame < size.frames && row < size.height;
         const Target target = {row_start(boxes, size, image, frame, row) + column, exists ? size.width - column : 0};
         store_item(y, sums, target, boxes.out.vector);
       }

@@ -60,7 +60,8 @@ __device__ __forceinline__ void store_taps(float* totals, int taps, const Band& 
 #pragma unroll
       for (int back = 0; back < 2 / DIAGONAL_STEP; back++) {
         const int diagonal = column / (8 * DIAGONAL_STEP) - back;
-        if (within(diagonal, DIAGONALS)) sum += scratch[128 * diagonal + 8 * (column - 8 * DIAGONAL_STEP * diagonal) + n];
+        if (within(diagonal, DIAGONALS))
+          sum += scratch[128 * diagonal + 8 * (column - 8 * DIAGONAL_STEP * diagonal) + n];
       }
     }
     totals[tap] = sum;
@@ -91,7 +92,8 @@ extern "C" __global__ void __launch_bounds__(256, 2)
 #pragma unroll 1
     for (int first = 16 * slice; first < boxes.units; first += 16 * slices) {
       const Position unit = unit_at(boxes, first + lane % 16);
-      const int of_dy = start + shape.input_bytes + (unit.image * boxes.frames.value + unit.frame) * boxes.out.frame_bytes +
+      const int of_dy = start + shape.input_bytes +
+                        (unit.image * boxes.frames.value + unit.frame) * boxes.out.frame_bytes +
                         unit.row * boxes.out.pitch + unit.chunk * 16 * TILES;
       const char* const gradient = shared_memory() + (first + lane % 16 < boxes.units ? of_dy : 0);
       u32 gradients[2 * TILES];

@@ -83,8 +83,10 @@ __device__ __forceinline__ void visit_pixels(T* tensor, const Boxes& boxes, cons
     const bool exists = (image += box.frame) < boxes.all_frames;
     const int frame = boxes.out_frames.split(image) + shift.frames;
     const int top = box.row + shift.height, column = box.column + shift.width + own_column;
-    const int height = exists && within(frame, side.size.frames) && within(column, side.size.width) ? side.size.height : 0;
-    const int pixel = ((u32(image) * side.size.frames + frame) * side.size.height + top + own_row) * side.size.width + column;
+    const int height =
+        exists && within(frame, side.size.frames) && within(column, side.size.width) ? side.size.height : 0;
+    const int pixel =
+        ((u32(image) * side.size.frames + frame) * side.size.height + top + own_row) * side.size.width + column;
     T* at = tensor + (i64(pixel) * boxes.channels + box.channel + channel);
     const i64 step = i64(crew * side.size.width) * boxes.channels;
 #pragma unroll 4

@@ -37,7 +37,8 @@ struct Lane {
   __device__ __forceinline__ explicit Lane(const Boxes& boxes) {
     const int lane = threadIdx.x % 32, out_column = lane / 8 + lane / 4 % 2 * 4;
 #pragma unroll
-    for (int half = 0; half < 2; half++) units[half] = kept(u32(Unit(boxes, 8 * half + lane / 4).offset(boxes.in, lane % 4)));
+    for (int half = 0; half < 2; half++)
+      units[half] = kept(u32(Unit(boxes, 8 * half + lane / 4).offset(boxes.in, lane % 4)));
 #pragma unroll
     for (int quad = 0; quad < QUADS; quad++) {
       const int tap = 4 * quad + lane % 4 - out_column;
@@ -56,7 +57,8 @@ __device__ __forceinline__ void multiply_frame(Sums& sums, const Lane& lane, con
     for (int quad = 0; quad < QUADS; quad++) {
       if (row < KERNEL_HEIGHT) w[quad] = load<Pixel>(table + lane.taps[quad] + row * TAP_ROW_BYTES);
 #pragma unroll
-      for (int half = 0; half < 2; half++) x[half][quad] = load<Pixel>(input + lane.units[half] + 4 * quad * PIXEL_BYTES);
+      for (int half = 0; half < 2; half++)
+        x[half][quad] = load<Pixel>(input + lane.units[half] + 4 * quad * PIXEL_BYTES);
     }
     input += pitch;
 #pragma unroll
@@ -101,7 +103,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   };
   Pixel shifts;
 #pragma unroll
-  for (int c = 0; c < 4; c++) shifts.set(c, as_element(bias && channel + c < boxes.channels ? bias[channel + c] : Weight{}));
+  for (int c = 0; c < 4; c++)
+    shifts.set(c, as_element(bias && channel + c < boxes.channels ? bias[channel + c] : Weight{}));
   const Lane lane(boxes);
   Sums sums;
   const int steps = boxes_in_split(boxes.count) * boxes.kernel_frames.value;
@@ -112,7 +115,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 #pragma unroll
       for (int i = 0; i < 16 * ROWS; i++) sums[i / 16][i / 4 % 4][i % 4] = widen(shifts.get(i / 4 % 4));
     }
-    if (has_channels) multiply_frame(sums, lane, buffer, boxes.in.pitch, shared_memory() + q * KERNEL_HEIGHT * TAP_ROW_BYTES);
+    if (has_channels)
+      multiply_frame(sums, lane, buffer, boxes.in.pitch, shared_memory() + q * KERNEL_HEIGHT * TAP_ROW_BYTES);
     if (q + 1 < boxes.kernel_frames.value) return;
     __syncthreads();
     if (has_channels) store_units(buffer, sums, boxes);

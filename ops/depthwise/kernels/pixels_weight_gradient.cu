@@ -42,8 +42,8 @@ __device__ __forceinline__ void multiply_box(Sums& sums, const Boxes& boxes, con
     for (int i = 0; i < 4; i++) {
       if (row < ROWS && lane.exists[i]) g[i] = load<Pixel>(gradient + row * boxes.out.pitch + lane.gradients[i]);
 #pragma unroll
-      for (int half = 0; half < 2; half++) x[half][i] =
-        load<Pixel>(input + row * boxes.in.pitch + lane.inputs[i] + 8 * half * PIXEL_BYTES);
+      for (int half = 0; half < 2; half++)
+        x[half][i] = load<Pixel>(input + row * boxes.in.pitch + lane.inputs[i] + 8 * half * PIXEL_BYTES);
     }
 #pragma unroll
     for (int c = 0; c < 4; c++) {
@@ -52,7 +52,8 @@ __device__ __forceinline__ void multiply_box(Sums& sums, const Boxes& boxes, con
       const u32 a2 = paired(x[0][2], x[0][3], c), a3 = paired(x[1][2], x[1][3], c);
 #pragma unroll
       for (int j = 0; j < ROWS; j++) {
-        if (within(row - j, KERNEL_HEIGHT)) mma_k16<Element>(sums[row - j][c], a0, a1, a2, a3, dy[j][c][0], dy[j][c][1]);
+        if (within(row - j, KERNEL_HEIGHT))
+          mma_k16<Element>(sums[row - j][c], a0, a1, a2, a3, dy[j][c][0], dy[j][c][1]);
       }
     }
   }

@@ -1,12 +1,12 @@
 // How the direct kernels cut up a convolution. They take any stride, dilation, multiplier and element type.
 //
-// A thread takes one run at a time: RUN neighbouring columns of LANES channels in STACK rows, held in registers. A block
+// A thread takes one run at a time: RUN neighbouring columns of LANES channels in STACK rows, in registers. A block
 // owns `across` such sets of channels, side by side in its lanes, and the blockIdx.y-th split of all runs.
 // Kernel rows are taken TAPS taps at a time.
 //
 // Compile-time settings:
 //   ELEMENT, CHANNELS_LAST, RUN, TAPS
-//   STACK             over 1 only if rows have no stride or dilation; each row that is loaded then feeds all that it meets
+//   STACK             over 1 only if rows have no stride or dilation; a loaded row then feeds all that it meets
 //   BLOCKS            that must fit a multiprocessor, or 0
 //   VOLUME            whether the convolution is 3-D
 //   STRIDE, DILATION  along a row

@@ -13,7 +13,8 @@ extern "C" __global__ void group_norm_table(const float* __restrict__ records, c
   for (int index = threadIdx.x; index < shape.splits * shape.group_channels; index += blockDim.x) {
     const float* const record = group.statistics(records, index / shape.group_channels);
     const int channel = group.start + index % shape.group_channels;
-    include(differences, squares, pivot, record[2 * shape.channels], {record[channel], record[shape.channels + channel]});
+    include(differences, squares, pivot, record[2 * shape.channels],
+            {record[channel], record[shape.channels + channel]});
   }
   const float count = float(shape.pixels) * shape.group_channels;
   differences = sum_over_block(differences);

@@ -1,4 +1,4 @@
-// Means and variances from sums around a pivot. Squaring the values themselves would lose a variance under a large mean.
+// Means and variances from sums around a pivot. Squaring the raw values would lose a variance under a large mean.
 #pragma once
 
 struct Moments {

@@ -31,7 +31,8 @@ __device__ __forceinline__ void set_slopes(const Place& place, const Parameters&
   const auto read = [&](int index) {
     Record record;
 #pragma unroll
-    for (int i = 0; i <= BRANCHES; i++) record.sums[i] = records[(i64(index) * (1 + BRANCHES) + i) * shape.channels + channel];
+    for (int i = 0; i <= BRANCHES; i++)
+      record.sums[i] = records[(i64(index) * (1 + BRANCHES) + i) * shape.channels + channel];
     return record;
   };
   const int end = place.has_part() ? shape.records : 0;

@@ -80,7 +80,9 @@ __device__ __forceinline__ void set_coefficients(const Place& place, const Param
     saved[statistic_at(shape, 0, 2 * b + 1) + channel] = own.inverse_deviation[b];
     if (!from_batch || !running.mean[b]) continue;
     const float momentum = shape.momentum < 0 ? reciprocal(*running.batches[b]) : shape.momentum;
-    const auto moved = [&](float old, float value) { return narrow<Parameter>((1 - momentum) * old + momentum * value); };
+    const auto moved = [&](float old, float value) {
+      return narrow<Parameter>((1 - momentum) * old + momentum * value);
+    };
     running.mean[b][channel] = moved(running_mean[b], own.mean[b]);
     running.variance[b][channel] = moved(running_variance[b], moments[b].squares / (count - 1));
   }

@@ -73,7 +73,9 @@ struct Row {
     }
   }
 
-  __device__ __forceinline__ float operator()(int i, int c) const { return widen(pieces[i][c / LENGTH].get(c % LENGTH)); }
+  __device__ __forceinline__ float operator()(int i, int c) const {
+    return widen(pieces[i][c / LENGTH].get(c % LENGTH));
+  }
 
   template <class Value>
   static __device__ __forceinline__ void write(const Lane& lane, T* tensor, int row, Value value) {
