@@ -155,6 +155,19 @@ def test_special_values_spoil_what_they_spoil_in_pytorch(trial, value, emulated)
     assert_close_to_exact(got[want.isfinite()], want[want.isfinite()], got.dtype)
 
 
+def test_every_layer_fits_a_t4():
+    """It has the least shared memory. Branches and wide rows need the most."""
+    six = {"kernels": ((3, 3, 1),) * 6}
+    extremes = [
+        Trial("six", "branches", (64, 1024, 28, 28), float16, layouts=each, **six) for each in ("LL", "CC", "CL")
+    ]
+    extremes += [Trial("widest", "excitation", (2, 12_000, 2, 2), float16, groups=288)]
+    for trial, dtype in itertools.product(FULL_SIZE + extremes, (float16, float32)):
+        for launch in trial._replace(dtype=dtype, properties=GPUS[75]).launches():
+            settings = dict(launch.variant.settings)
+            assert limit_exceeded(launch, GPUS[75]) is None and launch.threads * settings.get("BLOCKS", 1) <= 1024
+
+
 @pytest.mark.parametrize("properties", GPUS.values(), ids=lambda properties: f"sm_{properties.architecture}")
 @pytest.mark.parametrize(
     ("kind", "layouts"), [("batch", "LL"), ("batch", "CC"), ("batch", "LC"), ("group", "LL"), ("layer", "CC")]
