@@ -7,16 +7,17 @@ from pathlib import Path
 from ..errors import InputError
 from ..training.config.user_code import import_modules
 from .arguments import Parser, positive_count
-from .predictors import classes, dense
+from .predictors import classes, dense, masks
 
 # By a task's `predicts`. Each has `run`, and in `OPTIONS` those of the flags that it reads.
-PREDICTORS = {"classes": classes}
+PREDICTORS = {"classes": classes, "masks": masks}
 
 EXAMPLES = """examples:
   widekernel predict RUN/checkpoints/best.ckpt photos/
   widekernel predict model.safetensors photos/ --top 1 -o predictions.csv
   widekernel predict weights.pth a.jpg b.jpg --model convnext_tiny.fb_in1k --format json
   widekernel predict resnet18.a1_in1k a.jpg
+  widekernel predict SEGMENT_RUN/checkpoints/best.ckpt photos/ -o masks/ --overlay
   widekernel predict VIDEO_RUN/checkpoints/best.ckpt a.mp4 videos/ --clips 10 --crops 3
 
 Unreadable files are named and counted. It is an error if none is left."""

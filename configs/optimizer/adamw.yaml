@@ -9,5 +9,6 @@ schedule_arguments: {}  # timm's, as in +optimizer.schedule_arguments.min_lr=1e-
 label_smoothing: 0.1
 auxiliary_weight: 0.4  # of the loss of each auxiliary output
 layer_decay: null  # each layer's rate over that of the layer after it, such as 0.8
+backbone_rate: 1.0  # the rate of all but the classifier or the segmentation heads, over theirs
 ema_decay: null  # validate and keep a moving average of the weights, such as 0.999
 new_tap_rate: 0.03  # the rate of the taps that model.kernel_size adds, over that of the others

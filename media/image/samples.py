@@ -48,7 +48,7 @@ def prepare(image: Any) -> None:
         if bytewise:
             order = "L" if image.tag_v2.prefix == II else "B"
             _unpack_as(image, lambda channel: f"{channel.upper()};16{order}")
-    white = _FEW_GREYS.get(_layout(image), 0) if image.format == "PNG" else 0
+    white = _FEW_GREYS.get(raw_mode(image), 0) if image.format == "PNG" else 0
     if white and 0 < image.info.get("transparency", 0) <= white:  # Pillow scales the pixels to 8 bits, but not this
         image.info["transparency"] *= 255 // white
 
@@ -83,7 +83,7 @@ def stores_deep_colour(image: Any) -> bool:
     """Whether the file has more bits than the 8 of its mode. Ask before it is loaded."""
     if has_deep_grey(image):
         return False
-    return _ppm_white(image) > 255 or (";16" in _layout(image) and image.format in ("PNG", "TIFF"))
+    return _ppm_white(image) > 255 or (";16" in raw_mode(image) and image.format in ("PNG", "TIFF"))
 
 
 def has_deep_colour(image: Any) -> bool:
@@ -129,7 +129,7 @@ def _grey(image: Any) -> tuple[NDArray, int]:
 
 def _colour(high: Any, low: Any) -> tuple[NDArray, int]:
     """Pillow keeps the high byte of each sample. Told the other byte order, it keeps the low one."""
-    if (stored := _layout(high)).startswith("LA;16"):  # has no such counterpart, but its four bytes fit RGBA
+    if (stored := raw_mode(high)).startswith("LA;16"):  # has no such counterpart, but its four bytes fit RGBA
         _unpack_as(high, lambda layout: "RGBA")
         load_upright(high)
         return np.asarray(high).view({"B": ">u2", "L": "<u2", "N": "=u2"}[stored[-1]]), 65535
@@ -144,8 +144,8 @@ def _colour(high: Any, low: Any) -> tuple[NDArray, int]:
     return np.asarray(high).astype(np.uint16) << 8 | np.asarray(low), white
 
 
-def _layout(image: Any) -> str:
-    """Pillow's raw mode, such as RGB;16B."""
+def raw_mode(image: Any) -> str:
+    """How Pillow will unpack an image that is not yet loaded, such as RGB;16B."""
     arguments = image.tile[0].args if image.tile else ""
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 

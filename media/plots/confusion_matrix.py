@@ -7,13 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from ..terminal import printable
-from .fonts import label_font
+from .fonts import caption, label_font
 
 _MAX_SIDE = 2000  # pixels of the matrix; with more classes than that, neighbours share a pixel
 _TEXT = 13
 _MARGIN = 30
-_LONGEST_NAME = 28
 
 
 def draw_confusion(names: Sequence[str], counts: Counter[tuple[int, int]]) -> Image.Image:
@@ -32,10 +30,10 @@ def draw_confusion(names: Sequence[str], counts: Counter[tuple[int, int]]) -> Im
     # Where the cells are too small for a line of text each, every few classes get a name.
     stride = math.ceil((_TEXT + 3) / cell) * per_cell
     ticks = [
-        (position // per_cell * cell + cell / 2, _caption(names[shown[position]], shown[position]))
+        (position // per_cell * cell + cell / 2, caption(names[shown[position]], shown[position]))
         for position in range(0, len(shown), stride)
     ]
-    border = _MARGIN + 8 + math.ceil(max(label_font(_TEXT).getlength(caption) for _, caption in ticks))
+    border = _MARGIN + 8 + math.ceil(max(label_font(_TEXT).getlength(text) for _, text in ticks))
     plot = Image.new("RGB", (border + side + _MARGIN,) * 2, "white")
     plot.paste(grid.resize((side, side), Image.Resampling.NEAREST), (border, _MARGIN))
     plot.paste(_axis("true class", ticks, border, side), (0, _MARGIN))
@@ -58,19 +56,9 @@ def draw_confusion(names: Sequence[str], counts: Counter[tuple[int, int]]) -> Im
 def _axis(title: str, ticks: list[tuple[float, str]], depth: int, length: int, across: bool = False) -> Image.Image:
     """The strip to the left of the matrix, or the one below it."""
     strip = Image.new("RGB", (depth, length), "white")
-    for offset, caption in ticks:
-        ImageDraw.Draw(strip).text((depth - 6, offset), caption, "black", label_font(_TEXT), "rm")
+    for offset, text in ticks:
+        ImageDraw.Draw(strip).text((depth - 6, offset), text, "black", label_font(_TEXT), "rm")
     heading = Image.new("RGB", (length, _MARGIN), "white")
     ImageDraw.Draw(heading).text((length / 2, _MARGIN / 2), title, "dimgrey", label_font(_TEXT), "mm")
     strip.paste(heading.rotate(-90 if across else 90, expand=True))
     return strip.rotate(90, expand=True) if across else strip
-
-
-def _caption(name: str, index: int) -> str:
-    """The name, or the class's number if the font would draw boxes."""
-    name = printable(" ".join(name.split()))
-    missing = bytes(label_font(_TEXT).getmask("\uffff"))
-    if any(bytes(label_font(_TEXT).getmask(letter)) == missing for letter in name if not letter.isascii()):
-        return f"class {index}"
-    end = (_LONGEST_NAME - 3) // 2  # long names often differ only at one end
-    return name if len(name) <= _LONGEST_NAME else f"{name[:end]}...{name[-end:]}"

@@ -6,11 +6,13 @@ import timm
 from timm.models import get_arch_name
 
 from ..checkpoints.checkpoint import Description
+from ..checkpoints.records import image_preprocessing
 from .mednext import VARIANTS
 from .upernet_weights import PREFIX
 
 IMAGE_TASK, VOLUME_TASK = "segmentation", "volume_segmentation"
-_PREPROCESSING = ("input_size", "mean", "std", "interpolation", "short_side", "window_stride")
+LONGEST_SIDE = 4  # of a scaled image, in short sides
+WINDOW_OVERLAP = 0.25
 
 
 def takes_volumes(model_name: str) -> bool:
@@ -28,13 +30,27 @@ def is_segmenter(model_name: str) -> bool:
 
 def describe_segmenter(name: str, arguments: dict[str, Any], model: Any) -> Description:
     """Of weights that come with no description. Their classes are numbers."""
-    record = model.pretrained_cfg
-    preprocessing = {key: record[key] for key in _PREPROCESSING if key in record}
+    size_alone = {"input_size": list(model.pretrained_cfg["input_size"])}
     return Description(
         task=VOLUME_TASK if takes_volumes(name) else IMAGE_TASK,
         model_name=name,
         model_arguments=arguments | {"num_classes": model.num_classes},
         class_names=[str(index) for index in range(model.num_classes)],
-        preprocessing=preprocessing | {"input_size": list(record["input_size"])},
-        data={"name": None, "root": None, "batch_size": 1},
+        preprocessing=size_alone if takes_volumes(name) else segmenter_preprocessing(model),
+        data={"name": "volumes" if takes_volumes(name) else "mask_folder", "root": None, "batch_size": 1},
     )
+
+
+def segmenter_preprocessing(model: Any, in_chans: int | None = None) -> dict[str, Any]:
+    """How a model that segments images takes them. For the authors' weights, that is how they score them."""
+    record, usual = model.pretrained_cfg, image_preprocessing(model, in_chans)
+    size, short_side, stride = usual["input_size"][1:], record.get("short_side"), record.get("window_stride")
+    is_fixed = bool(record.get("fixed_input_size"))
+    return {
+        **{key: usual[key] for key in ("input_size", "mean", "std")},
+        "interpolation": "bilinear",
+        "short_side": short_side,
+        "window": size if is_fixed or stride or not short_side else [LONGEST_SIDE * short_side] * 2,
+        "window_overlap": 1 - stride / size[0] if stride else WINDOW_OVERLAP,
+        **({"fixed_input_size": True} if is_fixed else {}),
+    }

@@ -4,7 +4,7 @@ Layers carry the names of MMSegmentation's checkpoints, so the backbones' ADE20K
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -121,7 +121,7 @@ class UPerNet(nn.Module):
 
     Args:
         backbone: A timm classifier, which loses its head, or a `features_only` model.
-        head_channels: The width of the main head. The auxiliary one has half of it.
+        head_channels: The width of the main head. The auxiliary one has half of it. "auto" suits it to the backbone.
         auxiliary: Whether there is an auxiliary head.
         drop_rate: The share of channels that training drops before each classifier.
     """
@@ -132,12 +132,12 @@ class UPerNet(nn.Module):
         self,
         backbone: nn.Module,
         num_classes: int = 150,
-        head_channels: int = 512,
+        head_channels: int | Literal["auto"] = 512,
         auxiliary: bool = True,
         drop_rate: float = 0.1,
     ) -> None:
         super().__init__()
-        if num_classes < 1 or head_channels < 2:
+        if num_classes < 1 or not (head_channels == "auto" or (isinstance(head_channels, int) and head_channels >= 2)):
             raise InputError(
                 f"num_classes and head_channels must be at least 1 and 2, got {num_classes}, {head_channels}"
             )
@@ -147,6 +147,8 @@ class UPerNet(nn.Module):
         self.backbone: Any = backbone
         self.pyramid = make_pyramid(backbone)
         widths = self.pyramid.widths
+        if head_channels == "auto":  # the power of two from four times the finest map's width, up to the authors'
+            head_channels = min(1 << (4 * widths[0] - 1).bit_length(), 512)
         self.decode_head = DecodeHead(widths, head_channels, num_classes, drop_rate, **factory)
         self.auxiliary_head = (
             AuxiliaryHead(widths[-2], head_channels // 2, num_classes, drop_rate, **factory) if auxiliary else None
@@ -172,6 +174,11 @@ class UPerNet(nn.Module):
 
     def get_classifier(self) -> nn.Module:
         return self.decode_head.conv_seg
+
+    def heads(self) -> list[nn.Module]:
+        """All that a backbone's weights leave untrained."""
+        norms = map(self.backbone.get_submodule, self.pyramid.norms)
+        return [self.decode_head, *([self.auxiliary_head] if self.auxiliary_head else []), *norms]
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.backbone.set_grad_checkpointing(enable)

@@ -10,7 +10,7 @@ import torch
 from timm.models import PretrainedCfg, get_arch_name
 from torch import nn
 
-from ...errors import UnavailableError
+from ...errors import InputError, UnavailableError
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.download import check_downloadable, explaining_failures, fetch_weights
 from ..checkpoints.loading import load_weights, try_layouts
@@ -85,7 +85,7 @@ def create_upernet(
     """A tag is the backbone's, or one of `ADE20K`. `create_backbone` is `create_model`."""
     if checkpoint is None and pretrained:
         checkpoint = _fetch_whole(name, kwargs)
-    if checkpoint and any(key.endswith(f"{_CLASSIFIERS[0]}.weight") for key in checkpoint.state_dict):
+    if checkpoint and _is_whole(checkpoint):
         return try_layouts(checkpoint, _CLASSIFIERS[:1], lambda whole: _load(name, whole, create_backbone, kwargs))
     model = _build(name, create_backbone, {"pretrained": pretrained, "checkpoint": checkpoint} | kwargs)
     if checkpoint or pretrained:
@@ -99,6 +99,15 @@ def whole_model_name(name: str) -> str:
     if not (found := _authors_model(name)):
         raise UnavailableError(f"{name} has no pretrained weights for all its layers; train it, or name a checkpoint")
     return f"{found[0].architecture}.{found[0].tag}"
+
+
+def check_has_heads(name: str, checkpoint: Checkpoint) -> None:
+    if not _is_whole(checkpoint):
+        raise InputError(f"checkpoint {checkpoint.path} holds no heads for {name}, only a backbone; train them first")
+
+
+def _is_whole(checkpoint: Checkpoint) -> bool:
+    return any(key.endswith(f"{_CLASSIFIERS[0]}.weight") for key in checkpoint.state_dict)
 
 
 def _authors_model(name: str) -> tuple[PretrainedCfg, Ade20k] | None:
@@ -115,7 +124,7 @@ def _fetch_whole(name: str, arguments: dict[str, Any]) -> Checkpoint | None:
     if not (found := _authors_model(name)):
         return None
     record = found[0]
-    if "." not in name and not (record.has_weights and arguments.keys() <= _NEUTRAL_ARGUMENTS):
+    if "." not in name and not (record.has_weights and _without_auto(arguments).keys() <= _NEUTRAL_ARGUMENTS):
         if not record.has_weights:
             logger.warning("%s: the whole ADE20K model is at %s; pass that file as checkpoint", name, record.origin_url)
         return None
@@ -127,11 +136,16 @@ def _fetch_whole(name: str, arguments: dict[str, Any]) -> Checkpoint | None:
 
 
 def _load(name: str, whole: Checkpoint, create_backbone: Callable[..., nn.Module], given: dict[str, Any]) -> nn.Module:
-    arguments = _arguments_in(whole, name) | whole.arguments_for(name) | given
+    arguments = _arguments_in(whole, name) | _without_auto(whole.arguments_for(name)) | _without_auto(given)
     grow_to = arguments.pop("grow_kernels_to", None)
     model = _build(name, create_backbone, arguments)
     load_weights(model, whole if arguments["auxiliary"] else whole.without("auxiliary_head."), grow_to)
     return model
+
+
+def _without_auto(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A whole model's file decides the width that was left open."""
+    return {key: value for key, value in arguments.items() if (key, value) != ("head_channels", "auto")}
 
 
 def _arguments_in(whole: Checkpoint, name: str) -> dict[str, Any]:
@@ -163,6 +177,7 @@ def _build(name: str, create_backbone: Callable[..., nn.Module], arguments: dict
         "classifier": _CLASSIFIERS,
         "first_conv": tuple(f"backbone.{layer}" for layer in layer_names(record.get("first_conv"))),
         "input_size": (channels, *size),
+        "fixed_input_size": takes_one_size(backbone),
         "interpolation": "bilinear",
         "short_side": entry.short_side,
         "window_stride": entry.window_stride,

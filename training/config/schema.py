@@ -112,6 +112,7 @@ class OptimizerConfig:
     schedule_arguments: dict[str, Any] = field(default_factory=dict)
     auxiliary_weight: float = 0.4
     extra: dict[str, Any] = field(default_factory=dict)  # for the optimizer's constructor
+    backbone_rate: float = 1.0
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "optimizer.lr", "positive", self.lr)
@@ -120,6 +121,7 @@ class OptimizerConfig:
         require(0 <= self.warmup_fraction < 1, "optimizer.warmup_fraction", "in [0, 1)", self.warmup_fraction)
         require(0 <= self.label_smoothing < 1, "optimizer.label_smoothing", "in [0, 1)", self.label_smoothing)
         require(0 <= self.new_tap_rate <= 1, "optimizer.new_tap_rate", "in [0, 1]", self.new_tap_rate)
+        require(0 < self.backbone_rate <= 1, "optimizer.backbone_rate", "in (0, 1]", self.backbone_rate)
         layers, average = self.layer_decay, self.ema_decay
         require(layers is None or 0 < layers <= 1, "optimizer.layer_decay", "in (0, 1] or null", layers)
         require(average is None or 0 < average < 1, "optimizer.ema_decay", "in (0, 1) or null", average)

@@ -1,6 +1,7 @@
 """Prepares a model for training, and builds its optimizer and schedule from timm's."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from ...errors import InputError
 from ...models.image.classifier import classifier_heads
 from ...models.layers.growth import slow_new_taps
+from ...models.segmentation.upernet import UPerNet
 from ..config.overrides import unknown_key
 from ..config.schema import OptimizerConfig, TrainConfig
 
@@ -79,11 +81,12 @@ def prepare_model(model: Any, config: TrainConfig) -> None:
         except (AssertionError, AttributeError, NotImplementedError) as error:
             raise InputError(f"{config.model.name} does not support model.grad_checkpointing=true") from error
     if config.model.freeze_backbone:
-        if not (heads := classifier_heads(model)):
+        if not (heads := _heads(model)):
             raise InputError(f"model.freeze_backbone=true needs a classifier, and {config.model.name} has none")
         model.requires_grad_(False).eval()  # or BatchNorm's statistics would still move
         for head in heads:
             head.requires_grad_(True).train()
+        model.training = isinstance(model, UPerNet)  # which runs its auxiliary head only in train mode
 
 
 def create_optimizer(model: nn.Module, recipe: OptimizerConfig, may_fuse: bool) -> Optimizer:
@@ -93,8 +96,25 @@ def create_optimizer(model: nn.Module, recipe: OptimizerConfig, may_fuse: bool) 
     optimizer = create_optimizer_v2(
         model, recipe.name, recipe.lr, recipe.weight_decay, layer_decay=recipe.layer_decay, **options
     )
+    if recipe.backbone_rate != 1:
+        _slow_backbone(optimizer, model, recipe.backbone_rate)
     slow_new_taps(optimizer, model, recipe.new_tap_rate)
     return optimizer
+
+
+def _heads(model: nn.Module) -> Sequence[nn.Module]:
+    return model.heads() if isinstance(model, UPerNet) else classifier_heads(model)
+
+
+def _slow_backbone(optimizer: Optimizer, model: nn.Module, rate: float) -> None:
+    """Splits each group in two. timm's schedules multiply a group's rate by its `lr_scale`."""
+    in_heads = {weight for head in _heads(model) for weight in head.parameters()}
+    groups = []
+    for group in optimizer.param_groups:
+        for is_head, scale in ((False, rate), (True, 1.0)):
+            if weights := [weight for weight in group["params"] if (weight in in_heads) == is_head]:
+                groups.append(group | {"params": weights, "lr_scale": scale * group.get("lr_scale", 1.0)})
+    optimizer.param_groups[:] = groups
 
 
 def create_schedule(optimizer: Optimizer, recipe: OptimizerConfig, steps: int, steps_per_epoch: int = 1) -> Scheduler:

@@ -20,6 +20,7 @@ class RunFolder:
         self.metrics = path / "metrics.json"
         self.class_figures = path / "classes.json"
         self.confusion = path / "confusion.png"
+        self.overlays = path / "overlays.png"
         self.predictions = path / "predictions.csv"
         self.curves = path / "curves.png"  # a run that diverges draws it too, so it is no sign of a result
         self.logs = path / "logs"
@@ -27,7 +28,7 @@ class RunFolder:
         self.best_checkpoint = path / "checkpoints" / "best.ckpt"
         self.last_checkpoint = path / "checkpoints" / "last.ckpt"
         self.results = (
-            *(self.metrics, self.class_figures, self.confusion, self.predictions),
+            *(self.metrics, self.class_figures, self.confusion, self.overlays, self.predictions),
             *(self.best_checkpoint, self.last_checkpoint),
         )
 

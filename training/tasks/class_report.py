@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TABLE_ROWS = 20
-_HEADINGS = {"recall": "recall", "precision": "precision", "f1": "f1", "average_precision": "AP"}
+_HEADINGS = {"iou": "IoU", "recall": "recall", "precision": "precision", "f1": "f1", "average_precision": "AP"}
 
 
 def report_classes(
@@ -32,8 +32,10 @@ def report_classes(
             draw_confusion(names, counts).save(file, "PNG")
 
 
-def report_figures(figures: list[dict[str, Any]], folder: RunFolder | None) -> None:
-    logger.info("%s", _table(figures))
+def report_figures(
+    figures: list[dict[str, Any]], folder: RunFolder | None, count: str = "samples", rank_by: str = "recall"
+) -> None:
+    logger.info("%s", _table(figures, count, rank_by))
     if folder:
         with atomic_write(folder.class_figures) as file:
             file.write(f"{json.dumps(figures, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
@@ -75,17 +77,18 @@ def class_figures(names: Sequence[str], counts: Counter[tuple[int, int]]) -> lis
     return figures
 
 
-def _table(figures: list[dict[str, Any]]) -> str:
-    rows, lines = [row | {"class": printable(row["class"])} for row in figures if row["samples"]], []
+def _table(figures: list[dict[str, Any]], count: str = "samples", rank_by: str = "recall") -> str:
+    rows, lines = [row | {"class": printable(row["class"])} for row in figures if row[count]], []
     if len(rows) > TABLE_ROWS:
-        lines.append(f"the {TABLE_ROWS} of {len(rows)} classes with the lowest recall:")
-        rows = sorted(rows, key=lambda row: row["recall"])[:TABLE_ROWS]
+        lines.append(f"the {TABLE_ROWS} of {len(rows)} classes with the lowest {_HEADINGS[rank_by]}:")
+        rows = sorted(rows, key=lambda row: row[rank_by])[:TABLE_ROWS]
     width, keys = (
         max([len("class"), *(len(row["class"]) for row in rows)]),
         [key for key in _HEADINGS if key in figures[0]],
     )
-    lines.append(f"{'class':<{width}}  samples" + "".join(f"{_HEADINGS[key]:>11}" for key in keys))
+    digits = max([7, *(len(str(row[count])) for row in rows)])
+    lines.append(f"{'class':<{width}}  {count:>{digits}}" + "".join(f"{_HEADINGS[key]:>11}" for key in keys))
     for row in rows:
         cells = ("-" if row[key] is None else f"{row[key]:.4f}" for key in keys)
-        lines.append(f"{row['class']:<{width}}  {row['samples']:>7}" + "".join(f"{cell:>11}" for cell in cells))
+        lines.append(f"{row['class']:<{width}}  {row[count]:>{digits}}" + "".join(f"{cell:>11}" for cell in cells))
     return "\n".join(lines)

@@ -1,5 +1,7 @@
 """The loss and the counts that segmentation shares between images and volumes."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,7 +41,7 @@ class DenseObjective(nn.Module):
         logits, *auxiliary = [output] if isinstance(output, Tensor) else output
         loss = self.loss(logits, labels)
         for level, each in enumerate(auxiliary):
-            loss = loss + self.auxiliary_weight / 2**level * self.loss(each, _at_size(labels, each))
+            loss = loss + self.auxiliary_weight / 2**level * self.loss(each, labels_at_size(labels, each.shape[2:]))
         return loss, (logits.detach().argmax(1) == labels).sum() / _labelled(labels)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -79,11 +81,11 @@ def check_finite(logits: Tensor) -> None:
         raise DivergenceError("the model's outputs hold NaN or Inf: its weights are damaged, or training diverged")
 
 
+def labels_at_size(labels: Tensor, size: Sequence[int]) -> Tensor:
+    if labels.shape[1:] == tuple(size):
+        return labels
+    return F.interpolate(labels[:, None].float(), tuple(size), mode="nearest-exact")[:, 0].to(labels.dtype)
+
+
 def _labelled(labels: Tensor) -> Tensor:
     return (labels != IGNORED).sum().clamp(min=1)
-
-
-def _at_size(labels: Tensor, logits: Tensor) -> Tensor:
-    if labels.shape[1:] == logits.shape[2:]:
-        return labels
-    return F.interpolate(labels[:, None].float(), logits.shape[2:], mode="nearest-exact")[:, 0].long()

@@ -13,6 +13,7 @@ from ..config.schema import LoaderConfig
 from ..config.user_code import locate
 from ..data.config import DataConfig
 from ..data.interpolation.config import InterpolationData
+from ..data.segmentation.config import MaskDataConfig
 from ..data.video.clip_config import ClipDataConfig
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ TASKS: dict[str, "LazyTask | type[Task]"] = {
     "classification": LazyTask(".classification", "Classification", DataConfig),
     "interpolation": LazyTask(".interpolation", "Interpolation", InterpolationData, "sepconv", ("sepconv*",), None),
     "multi_label": LazyTask(".multi_label", "MultiLabel", DataConfig),
+    "segmentation": LazyTask(".segmentation", "Segmentation", MaskDataConfig, "upernet", ("upernet_*",), "masks"),
     "video_classification": LazyTask(
         ".video_classification", "VideoClassification", ClipDataConfig, "x3d", ("x3d_*", "csn_*", "replknet3d_*")
     ),

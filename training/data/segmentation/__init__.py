@@ -1,0 +1,1 @@
+"""Images with masks: the layouts of their folders, the classes that their values stand for, and crops."""
