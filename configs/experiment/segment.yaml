@@ -17,6 +17,6 @@ optimizer:
   ema_decay: 0.998
   new_tap_rate: 0.02
 trainer:
-  max_epochs: 5
+  max_epochs: 4
   gradient_clip_val: 5.0
   log_every_n_steps: 50

@@ -1,8 +1,10 @@
 """Reads the names of a data set's classes, and the colours that stand for them in its masks."""
 
+import csv
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ....errors import InputError
 from ....media.files.listing import list_entries
@@ -26,14 +28,27 @@ _COLOUR_FORMS = [
     for colour, base in ((_HEX, 16), (_TRIPLE, 10))
     for form in (rf"(?P<rest>^|.*{_APART}){colour}{_APART}*", rf"{_APART}*{colour}(?P<rest>{_APART}.*)")
 ]
-_NUMBERED = re.compile(rf"(\d{{1,5}})(?:\.0+|[.)])?{_APART}+(.+)")
-_NO_ENTRY = rf"{_APART}*|#(\s.*)?|sep=."
+_NUMBERED = (
+    re.compile(rf"(?P<number>\d{{1,5}})(?:\.0+|[.)])?{_APART}+(?P<name>.+)"),
+    re.compile(r"(?P<name>.+)[,;:=\t]\s*(?P<number>\d{1,5})"),
+)
+_WHOLE = re.compile(r"[0-9]{1,5}(\.0+)?")
+_NO_ENTRY = rf"{_APART}*|#(\s.*)?|sep=.|```.*"
 _LONGEST_LINE, _HEADER_LINES = 1000, 5
-_CHANNELS = ("r", "g", "b", "red", "green", "blue")
 _COLUMNS = {
-    *("id", "idx", "index", "number", "value", "pixel", "class", "classes", "label", "name", "names", "category"),
-    *(*_CHANNELS, "rgb", "hex", "color", "colour"),
+    **dict.fromkeys(("id", "idx", "index", "number", "value", "pixel"), "number"),
+    **dict.fromkeys(("class", "classes", "label", "category"), "class"),
+    **dict.fromkeys(("name", "names"), "name"),
+    **dict.fromkeys(("rgb", "hex", "color", "colour"), "colour"),
+    **{word: word[0] for word in ("r", "g", "b", "red", "green", "blue")},
 }
+
+
+class _Row(NamedTuple):
+    line: int
+    name: str
+    number: int | None
+    colour: int | None
 
 
 @dataclass(frozen=True)
@@ -62,49 +77,77 @@ def find_class_list(root: Path, given: str | None) -> ClassList | None:
 
 
 def read_class_list(path: Path) -> ClassList:
-    """A line has a name, which may follow its number. In a colour table, a line also starts or ends with a colour."""
+    """Either a table with a header, or a class a line: its name, with or without its number and its colour."""
     if not path.is_file():
         raise FileNotFoundError(f"data.classes {path} is not a file")
-    lines = _entries(path)
-    parts = [_take_colour(path, number, line) for number, line in lines]
-    codes = [code for code, _ in parts if code is not None]
-    if codes and (plain := next((each for each, (code, _) in zip(lines, parts, strict=True) if code is None), None)):
-        raise InputError(f"{path}, line {plain[0]}: {plain[1]!r} has no colour such as 128,64,0, as other lines do")
-    texts = [text or str(place) for place, (_, text) in enumerate(parts)]
-    numbers, names = _take_numbers(texts) or (None, [_tidy(text) for text in texts])
+    rows = _read_rows(path)
+    if not 0 < len(rows) <= MAX_CLASSES:
+        raise InputError(f"{path} must list from 1 to {MAX_CLASSES} classes, one a line, and has {len(rows)}")
+    has_colours = any(row.colour is not None for row in rows)
     colours: dict[int, str] = {}
-    for place, ((line, _), name) in enumerate(zip(lines, names, strict=True)):
-        if codes and colours.setdefault(codes[place], name) != name:
-            raise InputError(f"{path}, line {line}: {describe_code(codes[place])} is {colours[codes[place]]!r} already")
-        if not codes and name in names[:place]:
+    named: dict[int, str] = {}
+    for line, name, number, colour in rows:
+        if has_colours and colour is None:
+            raise InputError(f"{path}, line {line}: {name!r} has no colour such as 128,64,0, as other lines do")
+        if colour is not None and colours.setdefault(colour, name) != name:
+            raise InputError(f"{path}, line {line}: {describe_code(colour)} is {colours[colour]!r} already")
+        if name not in named.values():
+            if named.setdefault(len(named) if number is None else number, name) != name:
+                raise InputError(f"{path}, line {line}: the number {number} is taken already")
+        elif not has_colours:  # a class may have several colours
             raise InputError(f"{path}, line {line}: the class {name!r} is listed twice")
-    if numbers is None:
-        return ClassList(path, list(dict.fromkeys(names)), colours)
-    named = dict(zip(numbers, names, strict=True))
-    if 254 not in named:
+    if 254 not in named and len(named) > 1:
         named.pop(255, None)  # the usual value of unlabelled pixels
     if max(named) >= MAX_CLASSES:
         raise InputError(f"{path} has the class number {max(named)}, and the limit is {MAX_CLASSES - 1}")
-    return ClassList(path, [named.get(at, str(at)) for at in range(min(named), max(named) + 1)], colours, min(named))
+    first = min(*named, 1)
+    return ClassList(path, [named.get(at, str(at)) for at in range(first, max(named) + 1)], colours, first)
 
 
-def _entries(path: Path) -> list[tuple[int, str]]:
-    """With their line numbers, and without comments, empty rows, a header and what is above that."""
-    lines = enumerate(map(str.strip, read_text(path).splitlines()), 1)
-    entries = [(number, line) for number, line in lines if not re.fullmatch(_NO_ENTRY, line)]
-    if long := [number for number, line in entries if len(line) > _LONGEST_LINE]:
+def _read_rows(path: Path) -> list[_Row]:
+    numbered = enumerate(map(str.strip, read_text(path).splitlines()), 1)
+    lines = [(at, line) for at, line in numbered if not re.fullmatch(_NO_ENTRY, line)]
+    if long := [at for at, line in lines if len(line) > _LONGEST_LINE]:
         raise InputError(f"{path}, line {long[0]} is too long for a class; write one a line")
-    for place, (number, line) in enumerate(entries[:_HEADER_LINES]):
-        words, below = re.findall(r"[^\W_]+", line.lower()), entries[place + 1 :]
-        # Only a table has a header. In a list of names, "red label" is a class.
-        if len(words) > 1 and set(words) <= _COLUMNS and all(re.search(r"\d|#", row) for _, row in below):
-            if (order := "".join(word[0] for word in words if word in _CHANNELS)) not in "rgb":
-                raise InputError(f"{path}, line {number}: the colours must be in the order r, g, b, not {order}")
-            entries = below or entries
+    for place, (_, line) in enumerate(lines[:_HEADER_LINES]):  # a title may be above a header
+        below = lines[place + 1 :]
+        for delimiter in ",;\t|":
+            columns = [_column(cell) for cell in _cells(line, delimiter)]
+            if len(set(columns) - {None}) > 1:
+                return [_table_row(path, at, columns, _cells(text, delimiter), n) for n, (at, text) in enumerate(below)]
+        # In a plain list, "red label" is a class.
+        if " " in line and all(map(_column, line.split())) and below and all(re.search(r"\d", row) for _, row in below):
+            lines = below
             break
-    if not 0 < len(entries) <= MAX_CLASSES:
-        raise InputError(f"{path} must list from 1 to {MAX_CLASSES} classes, one a line, and has {len(entries)}")
-    return entries
+    parts = [_take_colour(path, at, line) for at, line in lines]
+    texts = [text or str(place) for place, (_, text) in enumerate(parts)]
+    classes = _take_numbers(texts) or [(text, None) for text in texts]
+    return [_Row(at, *each, colour) for (at, _), each, (colour, _) in zip(lines, classes, parts, strict=True)]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _column(heading: str) -> str | None:
+    """Its last word decides, so that "class id" is a number."""
+    kinds = [_COLUMNS.get(word) for word in re.findall(r"[^\W_]+", heading.lower())]
+    return kinds[-1] if kinds and all(kinds) else None
+
+
+def _table_row(path: Path, line: int, columns: list[str | None], cells: list[str], place: int) -> _Row:
+    row = dict(reversed(list(zip(columns, [*cells, *[""] * len(columns)], strict=False))))
+    if "name" in row and "number" not in row and _WHOLE.fullmatch(row.get("class", "")):
+        row["number"] = row["class"]
+    if "number" in row and not _WHOLE.fullmatch(row["number"]):
+        raise InputError(f"{path}, line {line}: {row['number']!r} is no class number")
+    number = int(float(row["number"])) if "number" in row else None
+    written = ",".join(row.get(channel, "") for channel in "rgb") if "r" in row else row.get("colour")
+    colour, rest = (None, "") if written is None else _take_colour(path, line, written)
+    if written is not None and (colour is None or rest):
+        raise InputError(f"{path}, line {line}: {written!r} is no colour such as 128,64,0 or #804000")
+    name = row.get("name") or row.get("class") or row.get(None)  # None: the first column with an unknown heading
+    return _Row(line, name or str(place if number is None else number), number, colour)
 
 
 def _take_colour(path: Path, number: int, line: str) -> tuple[int | None, str]:
@@ -114,14 +157,17 @@ def _take_colour(path: Path, number: int, line: str) -> tuple[int | None, str]:
             if max(parts) > 255:
                 raise InputError(f"{path}, line {number}: a colour's parts run from 0 to 255, got {parts}")
             return colour_code(*parts), _tidy(found["rest"])
-    return None, line
+    return None, _tidy(line)
 
 
-def _take_numbers(texts: list[str]) -> tuple[list[int], list[str]] | None:
-    """None unless every line starts with a number of its own, from 0 or 1. "10 cent" is a name."""
-    found = [match for text in texts if (match := _NUMBERED.fullmatch(_tidy(text)))]
-    numbers, names = [int(each[1]) for each in found], [_tidy(each[2]) for each in found]
-    return (numbers, names) if len(set(numbers)) == len(set(names)) == len(texts) and min(numbers) <= 1 else None
+def _take_numbers(texts: list[str]) -> list[tuple[str, int | None]] | None:
+    """None unless every line has a number of its own, from 0 or 1. "10 cent" is a name."""
+    for form in _NUMBERED:
+        found = [match for text in texts if (match := form.fullmatch(text))]
+        names, numbers = [_tidy(each["name"]) for each in found], [int(each["number"]) for each in found]
+        if len(set(numbers)) == len(set(names)) == len(texts) and min(numbers, default=0) <= 1:
+            return list(zip(names, numbers, strict=True))
+    return None
 
 
 def _tidy(text: str) -> str:

@@ -20,7 +20,9 @@ def table(row):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("row", ["{name}", " {name}\t\n", '"{name}"', "{n} {name}", "{n}: {name}", "{n},{name},,"])
+@pytest.mark.parametrize(
+    "row", ["{name}", " {name}\t\n", '"{name}"', "{n} {name}", "{n}: {name}", "{n},{name},,", "{name}: {n}"]
+)
 def test_names(row, encoding):
     found = read(table(row), encoding)
     assert (found.names, found.colours) == (NAMES, {})
@@ -33,8 +35,10 @@ def test_names(row, encoding):
         ("", "{r} {g} {b}\t{name}"),
         ("", "{n} {name} ({r}, {g}, {b})"),
         ("", "{name} #{r:02x}{g:02X}{b:02x}"),
-        ("name, r, g, b\n", "{name}, {r}, {g}, {b}"),
+        ("object, r, g, b\n", "{name}, {r}, {g}, {b}"),
         ("sep=;\nOur classes;;;\n;;;\nID;Class name;Red;Green;Blue\n", '{n};"{name}";{r}.0;{g}.0;{b}.0'),
+        ("b,g,r,name,remarks\n", "{b},{g},{r},{name},checked"),
+        ("label\tname\tcolor\n", "{n}\t{name}\t({r}, {g}, {b})"),
         ("# label:color_rgb:parts:actions\n", "{name}:{r},{g},{b}::"),
     ],
 )
@@ -63,7 +67,9 @@ def test_numbers_set_the_order():
         ("a\nb 1 2 3", "line 1: 'a' has no colour"),
         ("a 1 2 3\nb 1 2 3", r"line 2: \(1, 2, 3\) is 'a' already"),
         ("a 1 2 300", "0 to 255"),
-        ("name,b,g,r\na,1,2,3", "order r, g, b"),
+        ("name,r,g,b\na,1,,3", "line 2: '1,,3' is no colour"),
+        ("id,name\n0,a\n0,b", "line 3: the number 0 is taken"),
+        ("id,name\n", "has 0"),
         ("1 " * 10**5, "too long"),
     ],
     ids=lambda text: text[:20],
