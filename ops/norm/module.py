@@ -20,12 +20,10 @@ FEWEST_VALUES = 3 * 2**23
 
 def is_worth_fusing(x: Any) -> bool:
     """Under `auto`, host time counts unless a compiler or a CUDA graph takes it away."""
-    return fusion.uses_kernels(x) and (
-        torch.compiler.is_compiling()
-        or x.numel() >= FEWEST_VALUES
-        or backends.requested(None) == "custom"
-        or capture.is_under_way()
-    )
+    if not (isinstance(x, Tensor) and fusion.is_on_gpu(x)):
+        return False
+    is_worth = torch.compiler.is_compiling() or x.numel() >= FEWEST_VALUES or backends.requested(None) == "custom"
+    return (is_worth or capture.is_under_way()) and fusion.uses_kernels(x)
 
 
 class FusedLayer(Mixin):

@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from .. import backends, torch_internals
 from ..modes import cudnn_settings
 from .model_state import CONSTANTS, ModelState
+
+# Under DDP the backward pass is cut into this many graphs, so that gradients are exchanged while the rest run.
+_STAGES = 8
 
 _rehearsing: set[int] = set()  # streams, so that it holds on autograd's threads too
 
@@ -61,6 +64,8 @@ class CapturedCall:
         trained = [each for each in model.parameters() if each.requires_grad]
         aliases = {id(each): nn.Parameter(each.detach()) for each in trained}
         self._leaves = [*inputs, *aliases.values()]
+        self._backward: list[torch.cuda.CUDAGraph] = []
+        self._last_stage: dict[int, int] = {}
 
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # what another stream has cached is of no use to this one
@@ -81,7 +86,11 @@ class CapturedCall:
                 raise CaptureError("it moves its own parameters")
             with self.state.reinstated(aliases):
                 self._capture(function)
-        self._gradients = [each.grad for each in (*inputs, *(aliases[id(each)] for each in self.parameters))]
+        leaves = [*inputs, *(aliases[id(each)] for each in self.parameters)]
+        self._gradients, last = [each.grad for each in leaves], len(self._backward) - 1
+        ends = [self._last_stage.get(id(each), last) for each in leaves]
+        # For each graph of the backward pass, the places among the inputs and `parameters` that it completes.
+        self.stages = [[place for place, end in enumerate(ends) if end == stage] for stage in range(last + 1)]
 
     def __call__(self, *values: Tensor | float) -> Any:
         return self.rebuild(self.forward(values))
@@ -99,18 +108,20 @@ class CapturedCall:
             backends.note_run(name)
         return [output.clone() for output in self._outputs]
 
-    def backward(self, grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
-        """Once after a `forward`: from the gradients of `differentiated` to those of the inputs and `parameters`."""
-        for held, value in zip(self._grad_outputs, grad_outputs, strict=True):
+    def backward(self, stage: int, grad_outputs: Sequence[Tensor] = ()) -> list[Tensor | None]:
+        """The gradients of `stages[stage]`. After a `forward`, each in turn; the first takes those of the outputs."""
+        for held, value in zip(self._grad_outputs if stage == 0 else (), grad_outputs, strict=True):
             held.copy_(value)
         # A checkpoint draws its forward's random numbers again, counted from the start of that graph.
         state = self._generator.get_state()
         self._generator.set_state(self.random_state)
-        self._backward.replay()
+        self._backward[stage].replay()
         self._generator.set_state(state)
         # New tensors, since the next replay overwrites the graph's and gradients may be accumulating.
-        copies = iter(torch_internals.foreach_mul([each for each in self._gradients if each is not None], 1))
-        return [None if each is None else next(copies) for each in self._gradients]
+        gradients = [self._gradients[place] for place in self.stages[stage]]
+        present = [each for each in gradients if each is not None]
+        copies = iter(torch_internals.foreach_mul(present, 1) if present else ())
+        return [None if each is None else next(copies) for each in gradients]
 
     def rebuild(self, tensors: Sequence[Tensor]) -> Any:
         """The output, with these tensors in it."""
@@ -144,12 +155,34 @@ class CapturedCall:
         with _capturing(self._pool) as self._forward:
             outputs = self._run(function)
         if self._grad_outputs:
-            with _capturing(self._pool) as self._backward:
-                _differentiate([outputs[place] for place in self.differentiated], self._grad_outputs)
-                # PyTorch hands a graph the generator's state only if the graph ends past where it started.
-                torch.rand(1, device=self._device)
+            self._capture_backward([outputs[place] for place in self.differentiated])
         self._outputs = [output.detach() for output in outputs]
         self.reserved_bytes = torch.cuda.memory_reserved() - reserved
+
+    def _capture_backward(self, outputs: list[Tensor]) -> None:
+        aliases = self._leaves[len(self._inputs) :]
+        has_ranks = distributed.is_available() and distributed.is_initialized()
+        per_stage = len(aliases) // _STAGES + 1
+        with ExitStack() as hooks, ExitStack() as stage:
+
+            def end_stage() -> None:
+                # PyTorch hands a graph the generator's state only if the graph ends past where it started.
+                torch.rand(1, device=self._device)
+                stage.close()
+
+            def note_gradient(alias: Tensor) -> None:
+                self._last_stage[id(alias)] = len(self._backward) - 1
+                if len(self._last_stage) == per_stage * len(self._backward):
+                    end_stage()
+                    self._backward.append(stage.enter_context(_capturing(self._pool)))
+
+            if has_ranks:
+                hooks.enter_context(torch.autograd.set_multithreading_enabled(False))  # a capture is one thread's
+                for alias in aliases:
+                    hooks.enter_context(alias.register_post_accumulate_grad_hook(note_gradient))
+            self._backward.append(stage.enter_context(_capturing(self._pool)))
+            _differentiate(outputs, self._grad_outputs)
+            end_stage()
 
     def _run(self, function: Callable[..., Any]) -> list[Tensor]:
         leaves, self._structure = torch_internals.pytree.tree_flatten(function(*self._inputs))

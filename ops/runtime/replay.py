@@ -1,4 +1,4 @@
-"""A replayed call as one node of autograd's graph."""
+"""A replayed call in autograd's graph: a chain of nodes, one for each stage of its backward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from .. import backends, torch_internals
 from .capture import CapturedCall
+
+Gradients = Sequence[Tensor | None]
 
 
 class Replay:
@@ -27,7 +29,8 @@ class Replay:
         self._function, self._on_recompute = function, on_recompute
         self._model_state, self._parameters = captured.state, captured.parameters
         self._before = {id(tensor): tensor.detach().clone() for tensor in state}
-        self._changed = captured.changed
+        self._changed, self._stages = captured.changed, captured.stages
+        self._later_stage: Callable[[int], Gradients]
         self._backend = backends.requested(None)
         self._autocast = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         self.captured: CapturedCall | None = captured  # while the graph's memory holds this call's activations
@@ -35,22 +38,36 @@ class Replay:
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
         captured = self.captured
         assert captured is not None
-        outputs = _Replayed.apply(self, len(inputs), *inputs, *captured.parameters)
-        self._random_state = captured.random_state
-        return captured.rebuild(outputs)
+        outputs = captured.forward(inputs)  # first, so that the GPU works while the nodes are made
+        self._random_state, leaves, link = captured.random_state, [*inputs, *captured.parameters], None
+        for stage in range(len(self._stages) - 1, 0, -1):
+            link = _LaterStage.apply(self, stage, outputs, link, *(leaves[place] for place in self._stages[stage]))
+        first = [leaves[place] for place in self._stages[0]]
+        return captured.rebuild(_FirstStage.apply(self, len(inputs), outputs, link, *inputs, *first))
 
-    def backward(self, inputs: Sequence[Tensor], grad_outputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    def first_stage(self, inputs: Sequence[Tensor], grad_outputs: Gradients) -> Gradients:
         captured, self.captured = self.captured, None
         given = {place: gradient for place, gradient in enumerate(grad_outputs) if gradient is not None}
-        if not given:
-            return [None] * (len(inputs) + len(self._parameters))
-        if captured is None or torch.is_grad_enabled():
-            self._on_recompute(None)
-        elif list(given) == captured.differentiated:
-            return captured.backward(list(given.values()))
+        is_replayable = captured is not None and not torch.is_grad_enabled()
+        if captured is not None and is_replayable and list(given) == captured.differentiated:
+            self._later_stage = captured.backward
+            gradients = captured.backward(0, list(given.values()))
         else:
-            self._on_recompute(list(given))
-        return self._recompute(inputs, given)
+            found: list = [None] * (len(inputs) + len(self._parameters))
+            if given:
+                self._on_recompute(list(given) if is_replayable else None)
+                found = self._recompute(inputs, given)
+            by_stage = {stage: [found[place] for place in places] for stage, places in enumerate(self._stages)}
+            self._later_stage, gradients = by_stage.pop, by_stage.pop(0)
+        return self._finishing(0, gradients)
+
+    def later_stage(self, stage: int) -> Gradients:
+        return self._finishing(stage, self._later_stage(stage))
+
+    def _finishing(self, stage: int, gradients: Gradients) -> Gradients:
+        if stage == len(self._stages) - 1:
+            del self._later_stage  # or an output that the user keeps would keep the graphs' memory
+        return gradients
 
     def _recompute(self, inputs: Sequence[Tensor], given: dict[int, Tensor]) -> list[Tensor | None]:
         again, device = torch.is_grad_enabled(), inputs[0].device
@@ -78,18 +95,35 @@ def state_that_outputs_read(model: nn.Module, changed: Sequence[Tensor]) -> list
     return [tensor for tensor in changed if id(tensor) not in statistics]
 
 
-class _Replayed(torch.autograd.Function):
+class _FirstStage(torch.autograd.Function):
+    """Gives the outputs their history. It takes the inputs once more than its own leaves, to save them."""
+
     @staticmethod
-    def forward(ctx: Any, replay: Replay, input_count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        captured = replay.captured
-        assert captured is not None
-        ctx.replay = replay
+    def forward(
+        ctx: Any, replay: Replay, input_count: int, outputs: list[Tensor], link: Any, *tensors: Tensor
+    ) -> tuple:
+        assert replay.captured is not None
+        ctx.replay, differentiable = replay, replay.captured.differentiable
         ctx.save_for_backward(*tensors[:input_count])
         ctx.set_materialize_grads(False)
-        outputs = captured.forward(tensors[:input_count])
-        ctx.mark_non_differentiable(*(each for at, each in enumerate(outputs) if at not in captured.differentiable))
+        ctx.mark_non_differentiable(*(each for at, each in enumerate(outputs) if at not in differentiable))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.replay.backward(ctx.saved_tensors, grad_outputs)
+        inputs = ctx.saved_tensors
+        return *[None] * (4 + len(inputs)), *ctx.replay.first_stage(inputs, grad_outputs)
+
+
+class _LaterStage(torch.autograd.Function):
+    """Its output is only a link, by which autograd runs it after the stage before."""
+
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, stage: int, outputs: list[Tensor], link: Any, *leaves: Tensor) -> Tensor:
+        ctx.replay, ctx.stage = replay, stage
+        ctx.set_materialize_grads(False)
+        return outputs[0].new_empty(0, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        return None, None, None, None, *ctx.replay.later_stage(ctx.stage)

@@ -5,6 +5,7 @@ import gc
 import random
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +14,18 @@ from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 from two_ranks import run_two_ranks
 from widekernel import models, ops
+from widekernel.ops.runtime import capture
 from widekernel.ops.runtime.graphs import replay_count, replayer_of
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True, params=["one backward graph", "stages"])
+def as_if_on_ranks(request, monkeypatch):
+    if request.param == "stages":
+        monkeypatch.setattr(
+            capture, "distributed", SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True)
+        )
 
 
 class Net(nn.Module):
@@ -271,5 +281,18 @@ def ddp_rank(rank, name):
     assert replay_count(ours) == 4 and distributed.get_world_size() == 2
 
 
+@pytest.mark.parametrize("as_if_on_ranks", ["stages"], indirect=True)
+def test_on_ranks_the_first_gradients_arrive_before_the_last_stage_runs(monkeypatch):
+    model, events, backward = ops.accelerate(Net().cuda(), graph=True), [], capture.CapturedCall.backward
+    monkeypatch.setattr(capture.CapturedCall, "backward", lambda *call: events.append(call[1]) or backward(*call))
+    model.head.bias.register_post_accumulate_grad_hook(lambda _: events.append("head"))
+    model.body[0].weight.register_post_accumulate_grad_hook(lambda _: events.append("body"))
+    for step in range(3):
+        events.clear()
+        plain(model, step)
+    assert events == [0, "head", 1, 2, "body"]
+
+
+@pytest.mark.parametrize("as_if_on_ranks", ["stages"], indirect=True)
 def test_two_ranks_under_ddp_have_the_gradients_of_one(tmp_path):
     run_two_ranks(ddp_rank, "replknet_nano", tmp_path)
