@@ -7,10 +7,10 @@ from pathlib import Path
 from ..errors import InputError
 from ..training.config.user_code import import_modules
 from .arguments import Parser, positive_count
-from .predictors import classes, dense, masks
+from .predictors import classes, dense, masks, volumes
 
 # By a task's `predicts`. Each has `run`, and in `OPTIONS` those of the flags that it reads.
-PREDICTORS = {"classes": classes, "masks": masks}
+PREDICTORS = {"classes": classes, "masks": masks, "volumes": volumes}
 
 EXAMPLES = """examples:
   widekernel predict RUN/checkpoints/best.ckpt photos/
@@ -18,6 +18,7 @@ EXAMPLES = """examples:
   widekernel predict weights.pth a.jpg b.jpg --model convnext_tiny.fb_in1k --format json
   widekernel predict resnet18.a1_in1k a.jpg
   widekernel predict SEGMENT_RUN/checkpoints/best.ckpt photos/ -o masks/ --overlay
+  widekernel predict VOLUME_RUN/checkpoints/best.ckpt imagesTs/ -o masks/
   widekernel predict VIDEO_RUN/checkpoints/best.ckpt a.mp4 videos/ --clips 10 --crops 3
 
 Unreadable files are named and counted. It is an error if none is left."""

@@ -9,6 +9,7 @@ from ..errors import InputError
 MAX_SIDE = 16384
 MAX_PIXELS = 8192 * 8192
 MAX_IMAGE_SIZE = 4096  # the side of a classifier's input
+MAX_VOXELS = 2**30  # of a volume, over all its channels, as stored and as resampled
 MAX_PNG_TEXT = 32 * 2**20  # bytes of one compressed chunk, unpacked
 MAX_FACTOR = 128
 MAX_STILL_STEPS = 10_000  # from one of two images to the other

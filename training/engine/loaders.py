@@ -36,6 +36,7 @@ class Samples(Protocol):
 
     It may also have:
         name: A method that gives a sample's file, from its index.
+        needs_workers: False if a sample costs nothing to read, so that no workers are started for it.
 
     Training samples may also have:
         weights: How often each is drawn, relative to the others. An epoch then repeats some and omits others.
@@ -274,7 +275,9 @@ class Loaders(LightningDataModule):
             samples = self.train_set if training else self.validation_set
             assert samples is not None
             device, workers = self.trainer.strategy.root_device, self.config.num_workers
-            if workers == -1:
+            if not getattr(samples, "needs_workers", True):
+                workers = 0
+            elif workers == -1:
                 # A resumed run's first plan is only the rest of an epoch.
                 batches = self.batches_per_epoch if training else len(plan)
                 workers = min(automatic_workers(device, self.trainer.num_devices), batches)

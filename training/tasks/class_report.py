@@ -19,7 +19,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TABLE_ROWS = 20
-_HEADINGS = {"iou": "IoU", "recall": "recall", "precision": "precision", "f1": "f1", "average_precision": "AP"}
+_HEADINGS = {
+    "iou": "IoU",
+    "dice": "Dice",
+    "recall": "recall",
+    "precision": "precision",
+    "f1": "f1",
+    "average_precision": "AP",
+}
 
 
 def report_classes(

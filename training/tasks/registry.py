@@ -15,6 +15,7 @@ from ..data.config import DataConfig
 from ..data.interpolation.config import InterpolationData
 from ..data.segmentation.config import MaskDataConfig
 from ..data.video.clip_config import ClipDataConfig
+from ..data.volume.config import VolumeData
 
 if TYPE_CHECKING:
     from .task import Task
@@ -38,6 +39,9 @@ TASKS: dict[str, "LazyTask | type[Task]"] = {
     "segmentation": LazyTask(".segmentation", "Segmentation", MaskDataConfig, "upernet", ("upernet_*",), "masks"),
     "video_classification": LazyTask(
         ".video_classification", "VideoClassification", ClipDataConfig, "x3d", ("x3d_*", "csn_*", "replknet3d_*")
+    ),
+    "volume_segmentation": LazyTask(
+        ".volume_segmentation", "VolumeSegmentation", VolumeData, "mednext", ("mednext_*",), "volumes"
     ),
 }
 # Every subclass of `Task` that has been imported.

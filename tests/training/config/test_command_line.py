@@ -18,7 +18,7 @@ from widekernel.training.engine.run_folder import RunFolder
         ("train checkpoint=a.ckpt", "'checkpoint'; did you mean model.checkpoint"),
         ("train outptu_dir=é[1]", "'outptu_dir'; did you mean output_dir"),
         ("train replknet", "key=value, got 'replknet'"),
-        ("train model=replk", "model 'replk'; choose from csn, flash_internimage, replknet"),
+        ("train model=replk", "model 'replk'; choose from csn, flash_internimage, mednext"),
         ("train model.name=replknet_32b", "unknown model 'replknet_32b'"),
         ("train model.name=replknet_31b.in2k", "in2k"),
         ("train model.name=slak_tiny model.pretrained=true", "drive.google.com"),
