@@ -174,11 +174,12 @@ class FusedOperator(ABC):
 
     def _run_forward(self, *arguments: Any) -> list[Tensor]:
         operands, options = self._arguments(*arguments)
-        if mismatch := self.mismatch(operands, options):
+        call = self.bindings(operands, options)
+        if call is None and (mismatch := self.mismatch(operands, options)):
             raise InputError(mismatch)
         backends.hold_for_recomputation()  # for compiled code inside an eager checkpoint
         backends.note_run("custom")
-        return list(self._passes(operands, options).forward(operands))
+        return list((call.passes if call else self._passes(operands, options)).forward(operands))
 
     def _run_backward(self, grad_output: Tensor, extras: list[Tensor], needed: list[bool], *arguments: Any) -> list:
         operands, options = self._arguments(*arguments)

@@ -49,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(256, BLOCKS)
 #pragma unroll
             for (int step = 0; step < STACK * TAPS; step++) {
               const int j = step / TAPS, t = step % TAPS;
-              if (s + t >= width || (STACK > 1 && !within(r - j, TAP_ROWS))) continue;
+              if (s + t >= width) break;  // never in a stack, which takes whole rows
+              if (STACK > 1 && !within(r - j, TAP_ROWS)) continue;
               Real tap[LANES];
               weights.read(tap, (q * shape.kernel.height + r - j) * width + s + t);
 #pragma unroll

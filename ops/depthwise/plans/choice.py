@@ -101,7 +101,9 @@ def _suits_lines(geometry: Geometry) -> bool:
 
 
 def _suits_pixels(geometry: Geometry, name: str) -> bool:
-    """The banded kernels read a small map's frames once, with enough channels."""
+    """These kernels stage a frame again for each kernel frame, which the banded ones do not."""
+    if prod(geometry.kernel) > 125:
+        return False
     if name == "weight_gradient" and geometry.kernel[0] > 1 and geometry.size[2] <= _NARROW:
         return False
     return geometry.kernel[2] > 3 and min(geometry.out_size[1:]) > 8
