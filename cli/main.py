@@ -12,7 +12,7 @@ from ..training.errors import describe, is_user_error, wants_traceback
 SUBCOMMANDS = {
     "train": "train a model",
     "eval": "score a checkpoint",
-    "predict": "classify images or videos",
+    "predict": "classify images or videos, or write masks of images or volumes",
     "export": "write a classifier for deployment, as safetensors or ONNX",
     "erf": "draw the effective receptive field of one model or several",
     "interpolate": "raise a video's frame rate, or make the image between two",

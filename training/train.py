@@ -105,6 +105,7 @@ def _train_one_rank(config: TrainConfig) -> dict[str, Any]:
         named_folder = config.output_dir is not None
         resume_from = checkpoint_to_resume(config)
         task, loaders, unscored = _set_up(config, resume_from)
+        backends.clear()  # growing kernels has measured the maps on PyTorch's
         trainer = build_trainer(config.trainer, logger=False)
         folder, finished = on_first_rank(trainer, lambda: _claim_folder(config, held))
         if is_first_rank():

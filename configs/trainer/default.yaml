@@ -9,7 +9,7 @@ max_steps: -1  # stop after this many steps; -1 for no limit
 accumulate_grad_batches: 1  # batches to a step
 gradient_clip_val: null  # the largest norm of all gradients together
 sync_batchnorm: false  # take BatchNorm's statistics over all GPUs
-channels_last: null  # give a classifier its input in that memory format; null: where it is faster
+channels_last: null  # give the model its input in that memory format; null: where it is faster
 cuda_graph: null  # replay each step as one CUDA graph; null: for our own models on GPUs
 compile: false  # torch.compile a classifier's step, which takes minutes at the start
 deterministic: false  # repeat bit for bit on a GPU too

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from .label_checks import respellings
 
+IGNORED = -1  # the label of a pixel or voxel that neither the loss nor a score sees
+
 
 class LabelledImages(Protocol):
     def __len__(self) -> int: ...

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import DivergenceError
-
-IGNORED = -1  # the label of a pixel or voxel that neither the loss nor a score sees
+from ..data.labelled import IGNORED
 
 
 class DenseObjective(nn.Module):

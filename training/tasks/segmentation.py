@@ -54,10 +54,9 @@ class Segmentation(Task):
     def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
         if config.augmentation:
             raise InputError("the augmentation settings are for classifiers; segmentation has its own under `data`")
-        _check_model(config.model)
-        data = config.data
+        weights, data = _checked(config.model), config.data
         splits = generated_splits() if data.name == GENERATED else read_folder(data, True)
-        model, arguments = build_model(config.model, checkpoint, num_classes=len(splits.class_names))
+        model, arguments = build_model(weights, checkpoint, num_classes=len(splits.class_names))
         preprocessing = _for_training(segmenter_preprocessing(model, arguments.get("in_chans")), splits, data)
         recorded = data.recorded()
         if data.ignore_label is None:  # the validation masks alone might suggest something else
@@ -68,8 +67,7 @@ class Segmentation(Task):
 
     @classmethod
     def set_up_scoring(cls, config: EvalConfig, checkpoint: Checkpoint | None) -> Setup:
-        _check_model(config.model)
-        weights = config.model
+        weights = _checked(config.model)
         if is_upernet(weights.name) and checkpoint:
             check_has_heads(weights.name, checkpoint)
         elif is_upernet(weights.name):
@@ -167,12 +165,16 @@ class Segmentation(Task):
         return self.model(self.in_layout(batch.to(next(self.model.parameters()).dtype)))
 
 
-def _check_model(model: WeightsConfig) -> None:
+def _checked(model: WeightsConfig) -> WeightsConfig:
+    """Other models do not get the argument that configs/model/upernet.yaml sets."""
+    if is_upernet(model.name):
+        return model
     is_flat_mednext = takes_volumes(model.name) and model.arguments.get("spatial_dims") == 2
     if takes_volumes(model.name) and not is_flat_mednext:
         raise InputError(f"{model.name} takes volumes; for images add +model.arguments.spatial_dims=2")
-    if not (is_upernet(model.name) or is_flat_mednext or users_modules(model.name)):
+    if not (is_flat_mednext or users_modules(model.name)):
         raise InputError(f"model.name={model.name} gives no masks; for it as a backbone, write upernet_{model.name}")
+    return replace(model, arguments={key: each for key, each in model.arguments.items() if key != "head_channels"})
 
 
 def _for_training(own: dict[str, Any], splits: MaskSplits, data: MaskDataConfig) -> dict[str, Any]:

@@ -135,8 +135,15 @@ def test_the_backbone_has_its_own_rate(layer_decay):
 
 def test_the_generated_shapes_need_no_files():
     limits = ["trainer.max_steps=2", "+trainer.limit_val_batches=2", "callbacks=early_stopping"]
-    assert train([*TINY, *limits, "output_dir=run"])["samples"] == 2
+    metrics = train([*TINY, *limits, "model.kernel_size=33", "output_dir=run"])
+    assert (metrics["samples"], metrics["backends"]) == (2, ["custom"])
     assert saved("run")["widekernel"]["class_names"] == CLASS_NAMES
+
+
+def test_a_flat_mednext_trains_on_grey_images():
+    model = ["model=upernet", "model.name=mednext_nano", "+model.arguments.spatial_dims=2", "data.batch_size=2"]
+    train([*model, *QUIET, "trainer.max_steps=1", "+trainer.limit_val_batches=1", "output_dir=run"])
+    assert saved("run")["widekernel"]["preprocessing"]["input_size"] == [1, 64, 64]
 
 
 def test_weights_that_are_not_ours(data, refusal):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ....errors import InputError
 from ....media.image.masks import COLOURS, SET, describe_code
 from ....media.terminal import printable
+from ..labelled import IGNORED
 from ..problems import first_few
 from .class_lists import BACKGROUND, MAX_CLASSES, ClassList
 from .config import MaskDataConfig
@@ -18,7 +19,6 @@ from .layouts import Layout
 
 logger = logging.getLogger(__name__)
 
-IGNORED = -1  # as in tasks/dense.py
 _WHITES = (255, 65535)
 
 

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 from ....errors import InputError
 from ....models.segmentation.segmenters import LONGEST_SIDE
-from .coding import IGNORED
+from ..labelled import IGNORED
 from .config import MaskDataConfig
 from .folders import MaskedImages
 

@@ -20,10 +20,11 @@ from ....media.image.masks import COLOURS, count_codes, read_mask
 from ....media.image.samples import orientation
 from ....media.terminal import printable
 from ...engine.loaders import UnreadableSample
+from ..labelled import IGNORED
 from ..problems import first_few, nothing_left, report_unreadable
 from ..splitting import existing_root, hold_out
 from .class_lists import ClassList, find_class_list
-from .coding import IGNORED, Coding, choose_coding
+from .coding import Coding, choose_coding
 from .config import MaskDataConfig
 from .layouts import Layout, Pair, find_layout
 
