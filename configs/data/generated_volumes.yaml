@@ -7,4 +7,4 @@ name: generated_volumes
 batch_size: 2
 num_workers: 0
 samples_per_epoch: 200
-patch_size: [32, 32, 32]
+batch_voxels: 65536

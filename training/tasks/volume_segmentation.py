@@ -113,7 +113,7 @@ class VolumeSegmentation(Task):
         return self.fast_loss(self.training_input(batch), batch[1])[0]
 
     def score_batch(self, batch: Batch) -> dict[str, Tensor]:
-        (index,) = self.loaders.validation_indices
+        index = int(batch)
         volumes, config, classes = self._volumes, self.description.data, len(self.description.class_names)
         image, truth = volumes.read(index)
         mirror_axes = volumes.plan.mirror_axes if config["average_mirrors"] else ()

@@ -188,7 +188,8 @@ def test_a_missing_extra_gets_its_install_command(refusal, monkeypatch, best, da
 @pytest.mark.parametrize("source", ["generated_volumes", "synthetic"])
 def test_the_generated_volumes_need_no_files(cache, source):
     small = ["data.patch_size=[16,16,16]", "data.spacing=[2.5,2.5,2.5]", "data.overlap=0", "trainer.max_steps=2"]
-    assert train(["model=mednext", f"data={source}", cache, *small, *QUIET])["samples"] == 4
+    assert train(["model=mednext", f"data={source}", cache, *small, *QUIET, "output_dir=run"])["samples"] == 4
+    assert evaluate(["checkpoint=run/checkpoints/best.ckpt", cache, *QUIET])["dice"] == dice_of("run")
 
 
 @pytest.mark.gpu

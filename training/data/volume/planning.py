@@ -5,6 +5,7 @@ The rules for spacing and for CT are nnU-Net's (Isensee et al., 2021).
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,7 +72,8 @@ def choose_patch(shape: Sequence[float], spacing: Sequence[float], voxels: int) 
 def _choose_scaling(surveys: Sequence[Survey], channel: int, modality: str, method: str | None) -> dict[str, Any]:
     if method is None:
         darkest = np.median([each.darkest[channel] for each in surveys])
-        if modality.upper() in ("CT", "CTA") or (not modality and _AIR[0] < darkest < _AIR[1]):
+        words = set(re.findall("[a-z]+", modality.lower()))
+        if words & {"ct", "cta"} or (_AIR[0] < darkest < _AIR[1] and not words & {"mr", "mri", "zscore"}):
             method = "ct"
         else:  # a scan that is cut out of its surroundings, as brains are
             method = "nonzero" if np.median([each.zero_share[channel] for each in surveys]) > 0.25 else "standard"

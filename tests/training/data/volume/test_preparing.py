@@ -104,12 +104,11 @@ def test_each_volume_is_standardised_whatever_its_range(read, caplog, scale):
     assert (std, mean) == pytest.approx((1, 0), abs=0.01) and "data.intensity    standard" in caplog.text
 
 
-@pytest.mark.parametrize("named", [False, True])
-def test_ct_is_clipped_and_scaled_alike_in_all_volumes(read, named):
-    air = 0 if named else -1000
+@pytest.mark.parametrize(("name", "air"), [("ct_arterial", 0), ("scan", -1000), (None, -1000)])
+def test_ct_is_clipped_and_scaled_alike_in_all_volumes(read, name, air):
     save_all((np.where(labels, 100 * image, air).astype(np.int16), labels) for image, labels in map(boxes, range(4)))
-    if named:
-        describe("data", channel_names={"0": "CT"})
+    if name:
+        describe("data", channel_names={"0": name})
     volumes = read()
     (scaling,), (image, truth) = volumes.plan.intensity, volumes.validation.read(0)
     assert scaling["method"] == "ct" and 80 < scaling["low"] < 100 < scaling["mean"] < 200 < scaling["high"] < 230
