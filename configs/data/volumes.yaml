@@ -5,6 +5,7 @@ batch_size: 8
 num_workers: -1
 samples_per_epoch: 8000  # patches
 val_fraction: 0.1  # the share of the volumes that is held out if there is no validation split
+held_out: false  # in evaluation, score only that share, as of a copy of the training data
 cache_dir: null  # for the preprocessed volumes; null: volumes/ in the kernel cache
 
 # null: chosen from the data. Lists are along x, y and z, which run to the right, the front and the top.

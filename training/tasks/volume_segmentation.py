@@ -73,7 +73,7 @@ class VolumeSegmentation(Task):
             trained = None
             logger.warning("these weights do not record their preprocessing; check the choice below against it")
         same_data = trained is not None and trained.data.get("root") == config.data.root
-        return cls._set_up(config, checkpoint, "validate" if same_data else "score", trained)
+        return cls._set_up(config, checkpoint, "validate" if same_data or config.data.held_out else "score", trained)
 
     @classmethod
     def _set_up(

@@ -18,6 +18,7 @@ class VolumeData(LoaderConfig):
 
     samples_per_epoch: int
     val_fraction: float
+    held_out: bool
     cache_dir: str | None
     spacing: list[float] | None
     patch_size: list[int] | None
