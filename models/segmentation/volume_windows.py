@@ -108,9 +108,7 @@ class VolumeWindows:
         padded = F.pad(image, margins) if any(margins) else image
         logits = sliding_window_inference(padded[None], self.size, batch, averaged, self.overlap, "gaussian")
         assert isinstance(logits, Tensor)
-        return logits[
-            0, :, *(slice(start, start + side) for start, side in zip(margins[-2::-2], image.shape[1:], strict=True))
-        ]
+        return F.pad(logits[0], [-amount for amount in margins]) if any(margins) else logits[0]
 
     def _margins(self, side: int, window: int) -> tuple[int, int]:
         """Around a side that is shorter than the window, so that two windows overlap there too, and both hold it all.
