@@ -73,8 +73,9 @@ class VolumeWindows:
         def length(axis: int) -> int:
             return min(sides[axis], math.ceil(sides[axis] / parts[axis]) + self.size[axis] // 2 + 2)
 
+        padding = [sum(self._margins(*pair)) for pair in zip(sides, self.size, strict=True)]
         # MONAI also keeps the image and the sum of the weights.
-        while (classes + 2) * math.prod(map(length, range(3))) > BLOCK_LOGITS:
+        while (classes + 2) * math.prod(length(axis) + padding[axis] for axis in range(3)) > BLOCK_LOGITS:
             axis = max(range(3), key=lambda axis: length(axis) / self.size[axis])
             if length(axis) <= self.size[axis] + 2:
                 break
@@ -108,7 +109,9 @@ class VolumeWindows:
         padded = F.pad(image, margins) if any(margins) else image
         logits = sliding_window_inference(padded[None], self.size, batch, averaged, self.overlap, "gaussian")
         assert isinstance(logits, Tensor)
-        return F.pad(logits[0], [-amount for amount in margins]) if any(margins) else logits[0]
+        for axis, start in enumerate(margins[-2::-2], 1):
+            logits = logits.narrow(axis + 1, start, image.shape[axis])
+        return logits[0]
 
     def _margins(self, side: int, window: int) -> tuple[int, int]:
         """Around a side that is shorter than the window, so that two windows overlap there too, and both hold it all.

@@ -26,12 +26,13 @@ def test_windows_and_blocks_leave_a_voxelwise_model_as_it_is(monkeypatch, sides,
     assert torch.equal(mask, F.interpolate(image[None], shape, mode="trilinear")[0].argmax(0).byte())
 
 
+@pytest.mark.parametrize("shape", [(512, 512, 600), (2048, 2048, 3)])
 @pytest.mark.parametrize("classes", [3, 14, 105])
-def test_the_blocks_of_a_large_scan_are_within_the_limit(monkeypatch, classes):
-    windows, shape, largest = VolumeWindows((128, 128, 128)), (512, 512, 600), 1
+def test_the_blocks_of_a_large_scan_are_within_the_limit(shape, classes):
+    windows, largest = VolumeWindows((128, 128, 128)), 1
     for cuts, side in zip(windows._cuts(shape, shape, classes), shape, strict=True):
         boxes = [windows._around(torch.arange(side)[cut], side, 128) for cut in cuts]
-        largest *= max(box.stop - box.start for box in boxes)
+        largest *= max(box.stop - box.start for box in boxes) + sum(windows._margins(side, 128))
         assert sum(cut.stop - cut.start for cut in cuts) == side
     assert (classes + 2) * largest <= volume_windows.BLOCK_LOGITS
 
