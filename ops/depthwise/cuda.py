@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import compress
 from math import prod
 
 import torch
@@ -82,6 +83,14 @@ class Passes:
             self._transposer(shape, False) for shape in (geometry.input_shape, geometry.output_shape)
         )
         return lambda input, grad_output: run(of_input(input), of_output(grad_output))
+
+    def compile_ahead(self, forward: bool, input_gradient: bool, weight_gradient: bool) -> None:
+        """Of the passes that will run. Their kernels take about a second each."""
+        wanted = compress(
+            (choice.forward, choice.input_gradient, choice.weight_gradient), (forward, input_gradient, weight_gradient)
+        )
+        plans = (choose(self._geometry, self._dtype, self.gpu.properties) for choose in wanted)
+        self.gpu.compile_ahead(*(with_weights_in(self._weight_dtype, plan.launch) for plan in plans))
 
     def _correlation(self, plan: choice.Plan, source_shape: Sizes, shape: Sizes) -> Callable[..., Tensor]:
         launch = self.gpu.bind(with_weights_in(self._weight_dtype, plan.launch))

@@ -33,6 +33,7 @@ class _Call:
         self._dtype, offered = cast[0].dtype, weight.dtype if bias is None or bias.dtype == weight.dtype else None
         self._convolution = Convolution(geometry, self._dtype, input.device, self._backend, offered)
         self._channel_sums: Callable[[Tensor], Tensor] | None = None
+        self._is_new = True
         self._casts_input = input.dtype != self._dtype
         self._casts_weight = self._convolution.weight_dtype != offered
         # A channels-last weight differs only in the stride of its axis of length 1, but DDP warns of that.
@@ -55,6 +56,8 @@ class _Call:
 
     def forward(self, operands: Operands, needed: Sequence[bool] | None) -> tuple[Tensor, Operands]:
         input, weight, bias = operands
+        if self._is_new and needed is not None:
+            self._compile_ahead(needed)
         saved = () if needed is None else (input if needed[1] else None, weight if needed[0] else None)
         run = self._convolution.input_gradient if self._is_transposed else self._convolution.forward
         return run(input, weight, bias), saved
@@ -69,6 +72,11 @@ class _Call:
             grad_input = run(grad_output, weight, None)
         grad_weight = self._weight_gradient(input, grad_output) if needed[1] else None
         return grad_input, grad_weight, self._bias_gradient(grad_output) if needed[2] else None
+
+    def _compile_ahead(self, needed: Sequence[bool]) -> None:
+        self._is_new, passes = False, self._convolution.passes
+        if isinstance(passes, cuda.Passes) and self._convolution.geometry.batch:
+            passes.compile_ahead(needed[0] and self._is_transposed, needed[0] and not self._is_transposed, needed[1])
 
     def _weight_gradient(self, input: Tensor, grad_output: Tensor) -> Tensor:
         maps = (grad_output, input) if self._is_transposed else (input, grad_output)

@@ -92,9 +92,12 @@ class BatchNorm(FusedOperator):
         return output
 
 
-class BatchPasses:
+class BatchPasses(Passes):
     def __init__(self, maps: Maps) -> None:
         self.maps = maps
+
+    def compile_ahead(self, needed: Sequence[bool]) -> None:
+        self.maps.compile_ahead()
 
     def forward(self, operands: Operands) -> tuple[Tensor, ...]:
         return self.maps.normalise(self.leading(operands), operands[6:])

@@ -117,7 +117,7 @@ class Branches(FusedOperator):
         return output
 
 
-class _Passes:
+class _Passes(Passes):
     def __init__(self, operands: Operands, options: Options, input: Form, results: list[Form], gpu: Gpu) -> None:
         self._count = count = len(operands) // 6
         self._input, (output, _, self._inner, *_), self._gpu = input, results, gpu
@@ -136,6 +136,11 @@ class _Passes:
             depthwise.Passes(_geometry(self._inner, kernel.shape[2:], dilation), options.dtype, kernel.dtype, gpu)
             for kernel, dilation in zip(operands[1 : 1 + count], _dilations(operands, options), strict=True)
         ]
+
+    def compile_ahead(self, needed: Sequence[bool]) -> None:
+        for convolution, kernel_needed in zip(self._convolutions, needed[1:], strict=False):
+            convolution.compile_ahead(True, needed[0], kernel_needed)
+        self._maps.compile_ahead()
 
     def forward(self, operands: Operands) -> tuple[Tensor, ...]:
         count, input = self._count, layout.dense(operands[0], self._input_format)

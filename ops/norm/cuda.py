@@ -66,6 +66,12 @@ class Maps:
     def parameter_gradients(self) -> Callable[..., None]:
         return self.gpu.bind(plans.backward(self.problem, self.gpu.properties, self.gradient_sums.records, False))
 
+    def compile_ahead(self) -> None:
+        """For a call that will be differentiated."""
+        problem, properties = self.problem, self.gpu.properties
+        launches = [plans.forward(problem, properties, 0), plans.gradient_sums(problem, properties).launch]
+        self.gpu.compile_ahead(*launches, plans.backward(problem, properties, 0))
+
     def record_statistics(self, inputs: Operands, batches: Operands) -> Tensor:
         launch, new_records, _ = self.statistics
         records = new_records()

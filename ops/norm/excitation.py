@@ -65,7 +65,7 @@ class SqueezeExcite(FusedOperator):
         return _Passes(TableMaps(problem, form, form, gpu), operands[1].shape)
 
 
-class _Passes:
+class _Passes(Passes):
     def __init__(self, maps: TableMaps, down_shape: Sizes) -> None:
         self._maps, problem, gpu, (hidden, channels, *unit_axes) = maps, maps.problem, maps.gpu, down_shape
         self._table = gpu.bind(plans.excitation("table", problem, hidden, maps.statistics.records))
@@ -75,6 +75,9 @@ class _Passes:
         self._new_terms = gpu.allocator((problem.batch, channels + hidden), torch.float32)
         shapes = down_shape, (hidden,), (channels, hidden, *unit_axes), (channels,)
         self._new_gradients = [gpu.allocator(tuple(shape), problem.parameter_dtype) for shape in shapes]
+
+    def compile_ahead(self, needed: Sequence[bool]) -> None:
+        self._maps.compile_ahead()
 
     def forward(self, operands: Operands) -> tuple[Tensor, ...]:
         maps, hidden = self._maps, self._new_hidden()

@@ -42,6 +42,10 @@ class Passes(Protocol):
     def backward(self, grad_output: Tensor, operands: Operands, extras: Operands, needed: Sequence[bool]) -> list:
         """New tensors, one for each operand that is `needed`."""
 
+    def compile_ahead(self, needed: Sequence[bool]) -> None:
+        """Before the first call that will be differentiated, so that its kernels compile side by side."""
+        return
+
 
 class FusedOperator(ABC):
     """`options` is a NamedTuple with the fields of `schema`. Sizes may be symbolic everywhere but in `bind`."""
@@ -217,6 +221,7 @@ class BoundCall:
 
     def __init__(self, operator: FusedOperator, passes: Passes, operands: Operands, options: Any) -> None:
         self.operator, self.passes, self.options = operator, passes, options
+        self._is_new = True
         self._count, self._summand = len(operands), operator.summand(operands, options)
         # A channels-last kernel differs only in the strides of its axes of length 1, but DDP warns of that.
         self._own_strides = {
@@ -230,6 +235,9 @@ class BoundCall:
         }
 
     def forward(self, operands: Operands, needed: Sequence[bool] | None) -> tuple[Tensor, Operands]:
+        if self._is_new and needed is not None:
+            self._is_new = False
+            self.passes.compile_ahead(needed)
         output, *extras = self.passes.forward(operands)
         backends.note_run("custom")
         return output, () if needed is None else (*self.operator.for_backward(operands, self.options), *extras)
@@ -253,7 +261,7 @@ class BoundCall:
         return gradients
 
 
-class _EmptyPasses:
+class _EmptyPasses(Passes):
     """For an input without elements: nothing to launch, and parameters have a gradient of zero."""
 
     def __init__(self, results: Sequence[Form], gradients: Sequence[Form | None], gpu: Gpu) -> None:

@@ -75,7 +75,7 @@ def launches(
     return launch("forward", blocks, 128), launch("backward", min(blocks, resident), 4 * MOST_CHANNELS)
 
 
-class _Passes:
+class _Passes(Passes):
     def __init__(self, input: Form, output: Form, moments: Form, dtype: torch.dtype, eps: float, gpu: Gpu) -> None:
         rows, channels = moments.shape[0], input.shape[-1]
         forward, backward = launches(rows, channels, (input.dtype, output.dtype, dtype), eps, gpu.properties)

@@ -73,12 +73,15 @@ class GlobalResponseNorm(GroupNorm):
         return definition.global_response_norm(input, weight, bias, options.eps)
 
 
-class _Passes:
+class _Passes(Passes):
     def __init__(self, maps: TableMaps, kernels: str, groups: int) -> None:
         self._maps, problem, gpu = maps, maps.problem, maps.gpu
         self._table = gpu.bind(plans.table(f"{kernels}_table", problem, groups, maps.statistics.records))
         self._slopes = gpu.bind(plans.table(f"{kernels}_slopes", problem, groups, maps.gradient_sums.records))
         self._sum_terms = TermSums(problem.batch, problem.channels, problem.parameter_dtype, gpu)
+
+    def compile_ahead(self, needed: Sequence[bool]) -> None:
+        self._maps.compile_ahead()
 
     def forward(self, operands: Operands) -> tuple[Tensor, ...]:
         maps, (input, weight, bias) = self._maps, operands

@@ -1,9 +1,11 @@
 """Loads and launches kernels through the CUDA driver, in PyTorch's context and on its current stream."""
 
 import functools
+import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,7 @@ from .plan import Gpu, GpuProperties, Launch, Variant
 
 OLDEST_ARCHITECTURE = 75
 _BOUND_LAUNCHES = 4096
+_MOST_COMPILERS = 8  # threads
 
 
 def gpu_for(device: torch.device) -> Gpu:
@@ -75,6 +78,8 @@ class CudaGpu:
         # Kernels stay loaded for good: a captured graph may still refer to them.
         self._kernels: dict[Variant, _Kernel] = {}
         self._loading = threading.Lock()
+        self._compilers = ThreadPoolExecutor(min(_MOST_COMPILERS, 1 + (os.cpu_count() or 1)), "widekernel-nvrtc")
+        self._images: dict[Variant, Future[bytes]] = {}  # not loaded yet
         self._bound = functools.lru_cache(_BOUND_LAUNCHES)(self.bind)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> torch.Tensor:
@@ -88,6 +93,14 @@ class CudaGpu:
 
     def launch(self, launch: Launch, *tensors: torch.Tensor | None) -> None:
         self._bound(launch)(*tensors)
+
+    def compile_ahead(self, *launches: Launch) -> None:
+        with self._loading:
+            for variant in (launch.variant for launch in launches):
+                if variant not in self._kernels and variant not in self._images:
+                    self._images[variant] = self._compilers.submit(
+                        nvrtc.compile_cubin, variant, self.properties.architecture
+                    )
 
     def bind(self, launch: Launch) -> Callable[..., None]:
         driver, own_context, current_stream, index = self._driver, self._address, self._current_stream, self._index
@@ -136,7 +149,9 @@ class CudaGpu:
         return (kernel.function, *launch.grid, launch.threads, 1, 1, launch.shared_bytes), arguments
 
     def _load(self, variant: Variant) -> _Kernel:
-        image = nvrtc.compile_cubin(variant, self.properties.architecture)
+        ahead = self._images.pop(variant, None)
+        is_started = ahead is not None and not ahead.cancel()  # one that still queues is sooner done here
+        image = ahead.result() if ahead and is_started else nvrtc.compile_cubin(variant, self.properties.architecture)
         with self._loading:
             if variant not in self._kernels:
                 name = variant.source.stem

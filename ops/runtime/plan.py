@@ -59,6 +59,10 @@ class Gpu(Protocol):
         """`launch` as a function of its tensors, for many calls. It compiles at the first."""
         return partial(self.launch, launch)
 
+    def compile_ahead(self, *launches: Launch) -> None:
+        """A hint that these will run soon."""
+        return
+
     def allocator(
         self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False
     ) -> Callable[[], torch.Tensor]:

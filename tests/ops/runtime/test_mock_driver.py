@@ -101,6 +101,26 @@ def test_gpu_properties(cuda_gpu):
     assert cuda_gpu.properties == GpuProperties(architecture=86, multiprocessors=84, shared_bytes=101376)
 
 
+def test_kernels_compile_ahead_side_by_side_and_once(cuda_gpu, driver, monkeypatch):
+    other, compiled = LAUNCH._replace(variant=Variant(Path("other.cu"), ())), []
+    both_under_way = threading.Barrier(2, timeout=60)
+
+    def compile_cubin(variant, architecture):
+        compiled.append(variant)
+        both_under_way.wait()
+        if variant == other.variant:
+            raise KernelError("planted")
+        return b"image"
+
+    monkeypatch.setattr(nvrtc, "compile_cubin", compile_cubin)
+    cuda_gpu.compile_ahead(LAUNCH, other, LAUNCH)
+    cuda_gpu.launch(LAUNCH, None, None)
+    cuda_gpu.compile_ahead(LAUNCH)
+    with pytest.raises(KernelError, match="planted"):
+        cuda_gpu.launch(other, None, None)
+    assert sorted(compiled) == [other.variant, LAUNCH.variant] and driver.modules == [b"image"]
+
+
 def test_pointers_come_first_and_sizes_as_one_struct(cuda_gpu, driver):
     tensor = torch.ones(8)
     cuda_gpu.launch(LAUNCH, tensor, None)
