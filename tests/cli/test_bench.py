@@ -187,13 +187,11 @@ def test_rows_by_name_and_group():
     assert all(rows.select_rows([row.name])[0].shape == row.shape for row in everything)
 
 
-@pytest.mark.parametrize("record", ["operators", "dcnv4", "sepconv", "kernel-sizes", "sweep"])
-def test_the_row_names_of_release_0_1_0_mean_the_same(record):
-    results = json.loads((Path(__file__).parents[2] / f"benchmarks/results/{record}.json").read_bytes())["results"]
-    for result in results:
-        (row,) = rows.select_rows([result["name"]])
+def test_the_row_names_of_release_0_1_0_mean_the_same():
+    for name, result in json.loads((Path(__file__).parents[1] / "released/row_names.json").read_bytes()).items():
+        (row,) = rows.select_rows([name])
         assert list(row.shape) == result.get("shape", [result.get("batch"), *result.get("size", ()), row.shape[-1]])
-        assert result["dtype"] in row.dtypes
+        assert set(result["dtypes"]) <= set(row.dtypes)
         assert not isinstance(row, rows.Row) or [list(row.kernel), list(row.stride)] == [
             result["kernel"],
             result["stride"],
