@@ -185,6 +185,24 @@ def test_opcheck(backend, device):
 def test_one_compiled_graph_serves_other_sizes(backend, device):
     torch.compiler.reset()
     compiled = torch.compile(ops.dcnv4, fullgraph=True, dynamic=True, backend="aot_eager")
+    if (backend, device) == ("torch", "cpu"):  # AOTAutograd takes a minute over the definition with symbolic settings
+        compiled = torch.compile(ops.dcnv4, fullgraph=True, dynamic=True, backend="eager")
+    assert_one_graph_serves_other_sizes(compiled, backend, device)
+
+
+def test_the_definition_compiles_with_its_gradients_for_all_sizes():
+    torch.compiler.reset()
+    compiled = torch.compile(ops.dcnv4, fullgraph=True, backend="aot_eager")
+
+    def with_free_sizes(*tensors, **options):
+        for tensor in tensors:
+            torch._dynamo.mark_dynamic(tensor, [0, 1, 2])
+        return compiled(*tensors, **options)
+
+    assert_one_graph_serves_other_sizes(with_free_sizes, "torch", "cpu")
+
+
+def assert_one_graph_serves_other_sizes(compiled, backend, device):
     first = Case(batch=4, offset_scale=1.5)
     second = first._replace(batch=5, size=(9, 11))
     with ops.use_backend(backend), ops.record_backends() as ran:
