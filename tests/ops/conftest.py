@@ -44,7 +44,8 @@ def precompile(session, fixture, compile):
 def emulated(request):
     """Gives `emulated(properties, reverse)`."""
     build.runtime_library()
-    precompile(request.session, "emulated", build.kernel_library)
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # workers fill the cores, and each runs only some of the trials
+        precompile(request.session, "emulated", build.kernel_library)
     return EmulatedGpu
 
 
