@@ -17,6 +17,7 @@ import torch
 from .. import ops
 from ..errors import InputError
 from ..ops.modes import cudnn_settings
+from ..training.config.user_code import import_modules
 from .arguments import Parser, positive_count
 from .benchmarks import rows, setups, table, timing, tuning
 from .benchmarks.cells import DTYPES, LAYOUTS, Cell
@@ -60,6 +61,7 @@ def main(argv: list[str]) -> int:
     try:
         options = parser.parse_args(argv)
         try:
+            import_modules(options.imports)
             device = _device(options.device)
             suite = choose_suite(options, device)
         except InputError as error:
@@ -168,6 +170,7 @@ def _parser() -> Parser:
     add("--cudnn-benchmark", action="store_true", help="let cuDNN search for algorithms, which can take minutes")
     add("--output", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--commit", help="the commit to record, for a copy without its .git")
+    parser.add_import_argument()
 
     add = parser.add_argument_group("operators").add_argument
     add("rows", nargs="*", metavar="ROW", help=f"rows as the table names them, or groups: {', '.join(rows.GROUPS)}")

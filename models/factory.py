@@ -78,7 +78,8 @@ def load_model(checkpoint: str | os.PathLike[str] | Checkpoint) -> nn.Module:
 def _timm_model(name: str, **kwargs: Any) -> nn.Module:
     """timm refuses arguments, tags and downloaded files with built-in errors. Its `TypeError`s and assertions pass."""
     try:
-        return complete_interface(build_registered(name, **kwargs), name, kwargs.get("num_classes"))
+        build = partial(build_registered, name, **kwargs)
+        return complete_interface(build(), name, kwargs.get("num_classes"), build)
     except (ValueError, KeyError, RuntimeError) as error:
         # A listed model must build with its defaults, so that failure is not the user's.
         if isinstance(error, UserError) or (not kwargs and name in timm.list_models()):

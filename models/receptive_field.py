@@ -1,6 +1,7 @@
 """The effective receptive field: how much each pixel moves the centre of a model's last feature map."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -54,10 +55,25 @@ def cloud_images(count: int, size: int) -> Iterator[Tensor]:
 def _last_feature_map(model: Any, image: Tensor) -> Tensor:
     if hasattr(model, "forward_intermediates"):  # also brings tokens and channels-last maps into (N, C, H, W)
         return model.forward_intermediates(image, indices=1, intermediates_only=True)[0]
-    features = model.forward_features(image)
-    if features.ndim != 4:
+    features = model.forward_features(image) if hasattr(model, "forward_features") else _last_output_map(model, image)
+    if features is None or features.ndim != 4:
         raise InputError(f"{type(model).__name__} gives no feature map whose centre could be followed")
     return features.movedim(-1, 1) if getattr(model, "output_fmt", None) == "NHWC" else features
+
+
+def _last_output_map(model: nn.Module, image: Tensor) -> Tensor | None:
+    """Of a plain module: the last output of any of its parts that has not been pooled to a point."""
+    last: list[Tensor] = []
+
+    def keep(_part: nn.Module, _inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.ndim == 4 and min(output.shape[2:]) > 1:
+            last[:] = [output.clone()]  # a later layer may work in place
+
+    with ExitStack() as hooks:
+        for part in model.modules():
+            hooks.enter_context(part.register_forward_hook(keep))
+        model(image)
+    return last[0] if last else None
 
 
 __getattr__ = moves.attributes_of(__name__)

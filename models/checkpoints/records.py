@@ -1,9 +1,10 @@
 """timm's weight records: writes those of our image models, and reads any model's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 from timm.models import PretrainedCfg, get_arch_name, get_pretrained_cfg
 from torch import nn
@@ -33,17 +34,34 @@ def find_record(name: str) -> PretrainedCfg | None:
         raise UnavailableError(str(error)) from error
 
 
-def complete_interface(model: Any, name: str, num_classes: int | None) -> nn.Module:
+def complete_interface(model: Any, name: str, num_classes: int | None, rebuild: Callable[..., nn.Module]) -> nn.Module:
     """Give a plain module that is registered with timm the record and the class count that timm's own have."""
     if not hasattr(model, "pretrained_cfg"):
-        layers = [(key, each) for key, each in model.named_modules() if isinstance(each, nn.Linear | nn.Conv2d)]
-        heads = [key for key, layer in layers if len(layer.weight) == (num_classes or len(layers[-1][1].weight))]
+        widths = _output_widths(model)
+        num_classes = num_classes or next(reversed(widths.values()), 0)
         record = find_record(name) or PretrainedCfg(architecture=get_arch_name(name))
         model.pretrained_cfg = record.to_dict()
-        model.pretrained_cfg["classifier"] = record.classifier or (heads[-1] if heads else None)
+        model.pretrained_cfg["classifier"] = record.classifier or _find_heads(widths, num_classes, rebuild)
         if not hasattr(model, "num_classes"):
-            model.num_classes = num_classes or (len(layers[-1][1].weight) if layers else 0)
+            model.num_classes = num_classes
     return model
+
+
+def _output_widths(model: nn.Module) -> dict[str, int]:
+    kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+    return {name: len(layer.weight) for name, layer in model.named_modules() if isinstance(layer, kinds)}
+
+
+def _find_heads(
+    widths: dict[str, int], classes: int, rebuild: Callable[..., nn.Module]
+) -> str | tuple[str, ...] | None:
+    """A hidden layer may be as wide as the heads. Only they follow another class count."""
+    heads = [name for name, width in widths.items() if width == classes]
+    if len(heads) > 1:
+        with torch.random.fork_rng(devices=[]):
+            wider = _output_widths(rebuild(pretrained=False, num_classes=classes + 1))
+        heads = [name for name in heads if wider.get(name) == classes + 1] or heads[-1:]
+    return tuple(heads) if len(heads) > 1 else next(iter(heads), None)
 
 
 def layer_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:

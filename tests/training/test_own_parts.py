@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from training_runs import QUIET, assert_same_run, logged, predictions, saved, weights
 from widekernel import models
 from widekernel.cli.main import main
+from widekernel.models.receptive_field import effective_receptive_field
+from widekernel.training.config.user_code import import_modules
 from widekernel.training.evaluate import evaluate
 from widekernel.training.tasks.classification import Objective
 from widekernel.training.train import train
@@ -204,3 +206,20 @@ def test_auxiliary_outputs_train_and_stay_out_of_predictions_and_exports():
     assert main(["export", BEST, "-o", "model.onnx", "--fixed-size"]) == 0
     (logits,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": images.numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), output["out"], rtol=1e-4, atol=1e-5)
+
+
+def test_every_head_is_a_classifier_and_no_hidden_layer_of_their_width(tmp_path):
+    import_modules(["more"])
+    model = models.create_model("two_heads", num_classes=16)  # the width of its convolutions
+    assert model.pretrained_cfg["classifier"] == ("aux.8", "main.8")
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    adapted = models.create_model("two_heads", checkpoint=tmp_path / "weights.pt", num_classes=3)
+    assert torch.equal(adapted.aux[3].weight, model.aux[3].weight) and len(adapted.aux[8].weight) == 3
+
+
+def test_erf_and_bench_take_a_plain_module():
+    options = ["--modes", "inference", "--layouts", "contiguous", "--backends", "torch", "--budget", "0.001"]
+    assert main(["bench", "--import", "mine", "--models", "my_net", "--image-size", "32", *options]) == 0
+    model = models.create_model("my_net").eval()
+    rows = effective_receptive_field(model, torch.randn(2, 3, 63, 63)).sum(1).nonzero()
+    assert (rows.min(), rows.max()) == (18, 44)  # 13 taps at a stride of 2, over 3 pixels each
