@@ -212,7 +212,7 @@ def _fit(task: Task, loaders: Loaders, folder: RunFolder, resume_from: Path | No
     rules = json.dumps([config.callbacks, settings.extra.get("max_time")])
     progress, timer = Progress(settings, rules), TrainingTimer(settings.log_every_n_steps)
     average = WeightAverage(config.optimizer.ema_decay) if config.optimizer.ema_decay else None
-    stop, named = StopRequest(deferred=saves), build_callbacks(config)
+    stop, named = StopRequest(deferred=saves), build_callbacks(config, task.lower_is_better)
     keeper = KeepBestAndLast(folder, progress, average, stop, finish_validation=bool(named))
     callbacks: list[Callback] = [stop, progress, timer, KeepPosition(loaders), *filter(None, [average]), *named]
     with open_loggers(config, folder) as loggers:

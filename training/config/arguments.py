@@ -51,11 +51,8 @@ def split_overrides(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def join_overrides(overrides: Mapping[str, str]) -> list[str]:
-    """As Hydra takes them. Paths go in as null, so that it still checks that their keys exist."""
-    return [
-        f"{key.lstrip('+')}=null" if is_path_key(key) else key if key[0] == "~" and not value else f"{key}={value}"
-        for key, value in overrides.items()
-    ]
+    """As Hydra takes them."""
+    return [_for_hydra(key, value) for key, value in overrides.items()]
 
 
 def only(overrides: Mapping[str, str], keys: Iterable[str]) -> dict[str, str]:
@@ -80,6 +77,14 @@ def escaped(text: str) -> str:
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _for_hydra(key: str, value: str) -> str:
+    if is_path_key(key):  # so that Hydra still checks that the key exists
+        return f"{key.lstrip('+')}=null"
+    if key.startswith("+trainer."):  # users need not know which of the Trainer's arguments our file lists
+        return f"+{key}={value}"
+    return key if key[0] == "~" and not value else f"{key}={value}"
 
 
 def _config_folder(name: str) -> str:

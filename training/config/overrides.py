@@ -264,6 +264,8 @@ def _explain(error: Exception, name: str, overrides: Mapping[str, str]) -> str:
     reason = str(error).partition("\n")[0]
     if reason.startswith(("Ambiguous value", "Sweep parameters")):
         reason += "; to sweep over several values, add --multirun"
+    elif reason.startswith("Could not append to config"):
+        reason += " Leave out the +"
     elif "defaults list" in reason:  # Hydra's advice is on the next line
         reason = " ".join(str(error).split())
     return f"{culprit}: {reason}" if culprit else reason

@@ -1,6 +1,6 @@
 """The callbacks and loggers that a config names."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,8 +34,14 @@ def check_attachments(config: TrainConfig) -> None:
             raise InputError(f"{key} would replace the run's own best.ckpt or last.ckpt; give it another dirpath")
 
 
-def build_callbacks(config: TrainConfig) -> list[Callback]:
-    return _build_all(_entries("callbacks", config.callbacks), Callback, config)
+def build_callbacks(config: TrainConfig, lower_is_better: Collection[str]) -> list[Callback]:
+    """`mode: auto` beside a `monitor` becomes the direction in which that score improves."""
+    entries = _entries("callbacks", config.callbacks)
+    for key, entry in entries.items():
+        if entry.get("mode") == "auto" and entry.get("monitor"):
+            score = str(entry["monitor"]).rpartition("/")[2]
+            entries[key] = entry | {"mode": "min" if score in lower_is_better or score.endswith("loss") else "max"}
+    return _build_all(entries, Callback, config)
 
 
 @contextmanager

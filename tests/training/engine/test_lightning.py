@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 from training_runs import QUIET, assert_same_run, logged, saved
+from widekernel.training.config.overrides import split_overrides
+from widekernel.training.engine.attachments import build_callbacks
 from widekernel.training.engine.curves import read_curves
 from widekernel.training.engine.run_folder import RunFolder
 from widekernel.training.evaluate import evaluate
 from widekernel.training.tasks.classification import Classification
-from widekernel.training.train import train
+from widekernel.training.train import configure_training, train
 
 WATCHER = """
     from lightning import Callback
@@ -174,3 +176,14 @@ def test_wandb_and_mlflow_get_the_settings_and_scores(quick, monkeypatch, tmp_pa
     assert b"val/top1" in record.read_bytes() and logged("run", "val/top1") == [metrics["top1"]]
     (run,) = mlflow.search_runs(experiment_names=["widekernel"], output_format="list")
     assert run.data.metrics["val/loss"] == metrics["loss"] and run.data.params["data/batch_size"] == "8"
+
+
+@pytest.mark.parametrize(("score", "mode"), [("val/top1", "max"), ("val/loss", "min"), ("val/mae", "min")])
+def test_early_stopping_takes_the_direction_of_its_score(score, mode):
+    config = configure_training({"callbacks": "early_stopping", "callbacks.early_stopping.monitor": score})
+    assert [callback.mode for callback in build_callbacks(config, ("mae", "loss"))] == [mode]
+
+
+def test_a_plus_may_stand_before_any_trainer_argument():
+    trainer = configure_training(split_overrides(["+trainer.gradient_clip_val=0.5", "+trainer.min_epochs=2"])).trainer
+    assert (trainer.gradient_clip_val, trainer.extra) == (0.5, {"min_epochs": 2})
