@@ -11,7 +11,9 @@ logger = logging.getLogger(__name__)
 
 # What R, NumPy, pandas, SQL and spreadsheets in any language write for a missing value.
 _MISSING = re.compile(r"(?i:na|n/a|nan|null|<na>|\\N)|None|NaT|\?|-|#[^\W\d_][\w/ .]*[!?]|#(NV|N/[A-Z]|NB|SAKNAS)")
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_QUANTITY = re.compile(
+    r"(?P<currency>[$€£]?)(?P<number>[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?) ?(?P<unit>[^\d\s.,]{0,5})"
+)
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:[.,]0+)?")
 _FEW_CLASSES = 10  # up to this many, decimals may be grades, and a class for each sample a small trial
 
@@ -22,7 +24,9 @@ def warn_of_odd_classes(names: Sequence[str], samples: int) -> None:
             "%s: taken for a class; if it marks a missing label, empty those cells or remove the rows",
             first_few(missing),
         )
-    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    quantities = [found for name in names if (found := _QUANTITY.fullmatch(name))]
+    units = {(found["currency"], found["unit"]) for found in quantities}
+    numbers = [found["number"] for found in quantities if len(units) == 1]  # 1a and 1b are names
     sparse = len(names) > max(_FEW_CLASSES, samples // 2)
     decimals = len(numbers) > _FEW_CLASSES and not all(map(_WHOLE_NUMBER.fullmatch, numbers))
     if len(numbers) + len(missing) == len(names) and (sparse or decimals):

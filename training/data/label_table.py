@@ -193,11 +193,22 @@ def _read_table(path: Path, text: str, is_sample: IsSample) -> list[_Record]:
         sample = records(delimiter, _SAMPLED_ROWS)
         return sum(len(record.cells) > 1 and any(map(is_sample, record.cells)) for record in sample)
 
-    table = records(max(_DELIMITERS, key=fit), None)
+    if not fit(delimiter := max(_DELIMITERS, key=fit)) and (table := _split_at_last_space(lines, is_sample)):
+        return table
+    table = records(delimiter, None)
     for record in table:
         if any("\n" in cell and any(map(is_sample, re.split(f"[\r\n{_DELIMITERS}]", cell))) for cell in record.cells):
             raise InputError(f"{path}, line {record.line} opens a quote that runs over the rows below it")
     return table
+
+
+def _split_at_last_space(lines: list[str], is_sample: IsSample) -> list[_Record]:
+    """A list of `cat/1.jpg 3`, as Caffe's and OpenMMLab's are. Empty if the lines are not of that form."""
+    rows = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    if not any(not is_sample(row) and is_sample(row.rsplit(None, 1)[0]) for _, row in rows[:_SAMPLED_ROWS]):
+        return []
+    split = [(number, [row] if is_sample(row) else row.rsplit(None, 1)) for number, row in rows]
+    return [_Record(number, cells, len(cells), "") for number, cells in split]
 
 
 def _quoting_fault(row: str, delimiter: str) -> str:

@@ -112,6 +112,8 @@ def test_a_name_without_its_suffix_must_fit_one_file(read):
         (["['a']", "['a', 'b']"], 99, "several tags"),
         (["a,b", "a,c", "b,c", "a,b,c"], 99, "several tags"),
         ([f"{number / 7:.2f}" for number in range(20)], 999, "measurements"),
+        *(([form.format(each / 7) for each in range(20)], 999, "measurements") for form in ("{:.1f} kg", "${:.2f}")),
+        ([f"{number}{letter}" for number in range(9) for letter in "ab"], 999, None),
         ([str(number) for number in range(332)], 332, "332 classes for 332 samples"),
         ([f"name{number}" for number in range(20)], 30, "the right labels"),
         (["big dog", "small dog", "big cat", "Ford, Focus", "Ford, Fiesta", "T-shirt/top", "#1", "none"], 99, None),
@@ -127,3 +129,10 @@ def test_labels_that_are_probably_no_classes_get_a_warning(caplog, names, sample
 def test_training_gives_those_warnings(read, caplog):
     make_splits(read(all="1.png,cat\n2.png,cat\n3.png,NA\n"), "train", None)
     assert "NA: taken for a class" in caplog.text
+
+
+def test_a_space_may_stand_before_the_label(read):
+    catalogue = read(files=[*FILES, "my 4.png"], all="red/1.png 007\r\n\r\nmy 4.png  1\r\n")
+    assert labels(catalogue.train) == [("1.png", "007"), ("my 4.png", "1")]
+    with pytest.raises(InputError, match="line 3 has 1 cell"):
+        read(all="1.png 0\n2.png 1\n3.png\n")
