@@ -13,6 +13,7 @@ from ...errors import InputError
 # In the order of preference. Any other entry is taken only if it holds more tensors than the file has beside it.
 _ENTRIES = ("state_dict_ema", "state_dict", "model", "model_state", "model_state_dict", "module", "model_ema")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_AVERAGE_COUNTERS = ("n_averaged", "steps")  # beside `module.` in PyTorch's and MMEngine's averaged models
 
 
 class Note(NamedTuple):
@@ -91,7 +92,9 @@ def _prefixes(state_dict: Mapping[str, Tensor], first_keys: list[str]) -> list[s
 
 
 def _tensors_in(value: Any) -> dict[str, Tensor]:
-    items = value.items() if isinstance(value, Mapping) else ()
+    items = list(value.items()) if isinstance(value, Mapping) else []
+    if any(str(key).startswith("module.") for key, _ in items):
+        items = [(key, each) for key, each in items if key not in _AVERAGE_COUNTERS]
     return {_unwrapped(str(key)): tensor for key, tensor in items if isinstance(tensor, Tensor)}
 
 

@@ -54,6 +54,7 @@ WRAPPINGS = {
     ),
     "inside_a_dict_subclass": lambda state: AttributeDict(state_dict=AttributeDict(state), model=CfgNode({"A": 1})),
     "only_ema": lambda state: {"model_ema": prefixed("module.")(state), "epoch": 3},
+    "averaged_model": lambda state: {"model_ema": prefixed("module.")(state) | {"n_averaged": torch.tensor(9)}},
     "deepspeed": lambda state: {"module": state},
     "tutorial": lambda state: {"model_state_dict": state, "loss": torch.tensor(0.5)},
     "any_entry": lambda state: {"net": state, "best": torch.tensor(0.5), "scaler": {"scale": torch.tensor(2.0)}},
