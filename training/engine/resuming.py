@@ -2,7 +2,7 @@
 
 import pickle
 import shlex
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -139,7 +139,7 @@ def read_last(folder: RunFolder, config: TrainConfig) -> tuple[Checkpoint, dict[
         classes = _read_own(best, config, advice).require_description().class_names
         if classes != checkpoint.require_description().class_names:
             raise InputError(f"cannot resume: {best} is of a run on other classes; {advice}")
-    return checkpoint, content
+    return replace(checkpoint, notes=()), content  # a resume takes the weights and their average, not one of them
 
 
 def _read_own(path: Path, config: TrainConfig, advice: str) -> Checkpoint:
