@@ -10,6 +10,7 @@ defaults:
   - model: replknet
   - experiment: null
 
+task: classification  # unless the model's file names another
 model:
   pretrained: false
   checkpoint: null  # weights to start from: an official file, a timm file or one of ours

@@ -45,7 +45,11 @@ def compose(
     given = {key.lstrip("+") for key in overrides}
     with _explained(name, overrides):
         settings = _resolve(compose_with_hydra(name, overrides), overrides)
-        settings["imports"] = [imports] if isinstance(imports := settings["imports"], str) else imports or []
+        settings["imports"] = [imports] if isinstance(imports := settings.get("imports"), str) else imports or []
+        for key, kind in (("task", str), ("model", dict), ("data", dict)):
+            if not isinstance(settings.get(key), kind):
+                wanted = "be a name" if kind is str else "hold keys; a file chooses a group under `defaults`"
+                raise InputError(f"{key} is {settings.get(key)!r}, but must {wanted}")
         if settings["task"] not in TASKS:
             import_modules(settings["imports"])
             settings["task"] = load_task(settings["task"]).name
@@ -213,6 +217,8 @@ def _set_extras_aside(settings: dict[str, Any], schema: type[JobConfig]) -> None
     types = get_type_hints(schema)
     settings[EXTRA] = {key: settings.pop(key) for key in list(settings) if key not in types or key == EXTRA}
     ours = [name for name in (*types, *_GROUPS) if name != EXTRA]
+    if "experiment" in settings[EXTRA]:  # where Hydra puts the keys of a file without this header
+        raise InputError("an experiment's file must start with the line: # @package _global_")
     for key in settings[EXTRA]:
         if difflib.get_close_matches(str(key), ours, cutoff=0.8):
             raise InputError(unknown_key(key, ours))
@@ -266,7 +272,7 @@ def _explain(error: Exception, name: str, overrides: Mapping[str, str]) -> str:
         reason += "; to sweep over several values, add --multirun"
     elif reason.startswith("Could not append to config"):
         reason += " Leave out the +"
-    elif "defaults list" in reason:  # Hydra's advice is on the next line
+    elif "defaults list" in reason or reason.endswith(":"):  # Hydra's advice, or the cause, is on the next line
         reason = " ".join(str(error).split())
     return f"{culprit}: {reason}" if culprit else reason
 

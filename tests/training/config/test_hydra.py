@@ -113,3 +113,23 @@ def test_a_file_can_ask_for_a_sweep_and_give_its_values(quick, write, capsys):
     assert capsys.readouterr().out.count("training replknet_nano") == 2
     assert [float(row["optimizer.lr"]) for row in rows("sweep")] == [0.1, 0.2]
     assert float(rows("sweep")[1]["loss"]) == json.loads(Path("sweep/1/metrics.json").read_text())["loss"]
+
+
+def test_a_model_file_may_hold_only_a_name(write, capsys):
+    write("conf/model/small.yaml", "name: test_resnet")
+    assert main(["train", "--config-dir", "conf", "model=small", "--cfg", "job", "-p", "task"]) == 0
+    assert capsys.readouterr().out.strip() == "classification"
+
+
+@pytest.mark.parametrize("line", ["data: folder", "model: timm", "task: [a]"])
+def test_a_group_named_outside_the_defaults_is_explained(write, refusal, line):
+    write("conf/experiment/mine.yaml", f"# @package _global_\n{line}")
+    assert line.partition(":")[0] in refusal("train", "--config-dir", "conf", "experiment=mine")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [("seed: 1", "# @package _global_"), ("# @package _global_\ncallbacks: [a]", "Cannot merge")]
+)
+def test_a_mistake_in_an_experiment_is_named(write, refusal, text, said):
+    write("conf/experiment/mine.yaml", text)
+    assert said in refusal("train", "--config-dir", "conf", "experiment=mine")
