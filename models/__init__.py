@@ -12,6 +12,7 @@ from .image.slak import SLaK
 from .image.unireplknet import UniRepLKNet
 from .interpolation.frame_interpolator import FrameInterpolator
 from .interpolation.sepconv import SepConv
+from .interpolation.sepconv_base import SepConvBase
 from .interpolation.sepconv_lite import SepConvLite
 from .interpolation.sepconv_plus import SepConvPlus
 from .layers.growth import grow_kernels, slow_new_taps
@@ -32,6 +33,7 @@ __all__ = [
     "RepLKNet3d",
     "SLaK",
     "SepConv",
+    "SepConvBase",
     "SepConvLite",
     "SepConvPlus",
     "TrainedClassifier",

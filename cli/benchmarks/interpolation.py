@@ -61,7 +61,7 @@ def _cell(kind: str, work: _Work, backends: Sequence[str]) -> Iterator[Cell]:
     for backend, measurement in measurements.items():
         with measurement.recording_failure():
             (_measure_model if kind == "model" else _measure_command)(work, backend, measurement)
-    dtype = "fp16" if work.model == "sepconv_lite" and work.device.type == "cuda" else "fp32"
+    dtype = "fp16" if work.model in ("sepconv_lite", "sepconv_base") and work.device.type == "cuda" else "fp32"
     settings = {"mode": kind, "size": work.size, "dtype": dtype, "layout": "contiguous"}
     yield Cell(work.model, settings, measurements)
 

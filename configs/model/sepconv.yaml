@@ -5,7 +5,7 @@ defaults:
 
 task: interpolation
 model:
-  name: sepconv_lite  # or sepconv, sepconv_plus
+  name: sepconv_lite  # or sepconv_base, sepconv, sepconv_plus
 trainer:
   max_epochs: 4
   gradient_clip_val: 0.5
