@@ -1,5 +1,6 @@
 """The interpolation task: predict the frame between two others, scored by PSNR and SSIM."""
 
+from random import Random
 from typing import Any
 
 import torch
@@ -8,11 +9,14 @@ from torch import Tensor, nn
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from ...errors import InputError
-from ...models import Checkpoint, Description, SepConvLite
+from ...models import Checkpoint, Description
+from ...models.interpolation.aligning import AligningInterpolator
 from ...models.interpolation.interpolators import INTERPOLATORS, is_interpolator
 from ..config.schema import EvalConfig, TrainConfig
 from ..data.interpolation.config import InterpolationData
+from ..data.interpolation.drawings import draw_line_art, draw_overlays
 from ..data.interpolation.generated_motion import RandomTensors, generate
+from ..data.interpolation.hard_cases import add_overlays, add_thin_objects
 from ..data.interpolation.samples import TrainingCrops, read_data
 from ..data.interpolation.textures import make_textures, texture_side
 from ..data.splitting import Purpose
@@ -40,22 +44,34 @@ def frame_scores(made: Tensor, truth: Tensor) -> dict[str, Tensor]:
 class Objective(nn.Module):
     """The loss on crops of footage and on generated samples, whose known motion supervises the estimated one."""
 
-    def __init__(self, model: nn.Module, textures: Tensor, extra_generated: int) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        textures: Tensor,
+        extra_generated: int,
+        hard_cases: float = 0.0,
+        overlays: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.model, self.textures, self.extra_generated = model, textures, extra_generated
+        self.hard_cases, self.overlays = hard_cases, overlays
 
     def forward(self, batch: Tensor) -> Tensor:
         """Each sample holds one triplet, or none if it is to be generated."""
         footage = batch.flatten(0, 1)
         generated = len(batch) - len(footage) + self.extra_generated
         frames, time = footage / 255, torch.full((len(footage),), 0.5, device=footage.device)
-        any_time = isinstance(self.model, SepConvLite)
-        if generated:
-            with torch.autocast(footage.device.type, enabled=False):
-                made = generate(self.textures, generated, frames.shape[-1], RandomTensors(frames.device), not any_time)
-            frames, time = torch.cat((made.frames, frames)), torch.cat((made.time, time))
+        any_time = isinstance(self.model, AligningInterpolator)
+        rng, hard = RandomTensors(frames.device), self.hard_cases
+        with torch.autocast(footage.device.type, enabled=False):
+            if generated:
+                made = generate(self.textures, generated, frames.shape[-1], rng, not any_time, large_steps=hard / 2)
+                made = add_thin_objects(made, hard, rng) if hard else made
+                frames, time = torch.cat((made.frames, frames)), torch.cat((made.time, time))
+            if self.overlays is not None:
+                frames = add_overlays(frames, self.overlays, hard, rng)
         first, middle, second = frames.unbind(1)
-        if not isinstance(self.model, SepConvLite):
+        if not isinstance(self.model, AligningInterpolator):
             return _pixel_loss(self.model(first, second), middle)
         estimate = self.model.estimate(first, second, time)
         loss = _pixel_loss(estimate.frame, middle)
@@ -109,30 +125,38 @@ class Interpolation(Task):
     def __init__(self, model: nn.Module, description: Description, config: TrainConfig | None = None) -> None:
         super().__init__(model, description, config)
         self._textures = torch.empty(0)
+        self._overlays: Tensor | None = None
 
     def on_train_epoch_start(self) -> None:
         crops = self.loaders.train_set
         assert self.config is not None and isinstance(crops, TrainingCrops)
+        seed = hash((self.config.seed, self.loaders.epoch, self.global_rank)) % 2**32
+        hard, random = self.config.data.hard_cases, Random(seed)
+        side = texture_side(crops.size)
+        count = min(_TEXTURES.get(self.device.type, _TEXTURES["other"]), _TEXTURE_PIXELS // side**2)
+        if hard:
+            overlays = draw_overlays(count // 8, crops.size, random).to(self.device)
+            self._overlays = overlays if self._overlays is None else self._overlays.copy_(overlays)
         if crops.triplets is None or self.config.data.extra_generated:
-            seed = hash((self.config.seed, self.loaders.epoch, self.global_rank)) % 2**32
             rng = RandomTensors(self.device, torch.Generator(self.device).manual_seed(seed))
-            side = texture_side(crops.size)
-            count = min(_TEXTURES.get(self.device.type, _TEXTURES["other"]), _TEXTURE_PIXELS // side**2)
             textures = make_textures(crops.images, count, side, rng)
+            line_art = round(count * hard / 2)
+            textures[count - line_art :] = draw_line_art(line_art, side, random)
             # In place, since a graph holds their address.
             self._textures = self._textures.copy_(textures) if len(self._textures) else textures
 
     def compute_loss(self, batch: Batch) -> Tensor:
         assert self.config is not None
         if self.fast_loss is None:  # not before the first epoch has made its textures
-            objective = Objective(self.model, self._textures, self.config.data.extra_generated)
+            data = self.config.data
+            objective = Objective(self.model, self._textures, data.extra_generated, data.hard_cases, self._overlays)
             graph = uses_graph(self.config, self.device, by_default=True)
             self.fast_loss = FastLoss(objective, self.config.data.batch_size, graph, compile=False)
         return self.fast_loss(batch)
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self._textures = torch.empty(0)
+        self._textures, self._overlays = torch.empty(0), None
 
     def score_batch(self, batch: Batch) -> dict[str, Tensor]:
         with torch.autocast(self.device.type, enabled=False):  # bf16 filters would cost decibels

@@ -81,9 +81,10 @@ def test_psnr_is_of_each_frame_rounded_to_8_bits():
     assert scores["ssim"].tolist() == pytest.approx([1, 1, 22006.5 / 22106.5], abs=1e-3)
 
 
-def test_a_few_steps_lower_the_loss(textures):
+@pytest.mark.parametrize("name", ["sepconv_lite", "sepconv_base"])
+def test_a_few_steps_lower_the_loss(textures, name):
     torch.manual_seed(0)
-    objective = Objective(models.create_model("sepconv_lite"), textures, extra_generated=1)
+    objective = Objective(models.create_model(name), textures, extra_generated=1)
     optimizer, losses = torch.optim.Adam(objective.parameters(), 3e-4), []
     for _ in range(8):
         torch.manual_seed(0)
@@ -112,6 +113,22 @@ def test_trains_on_footage_and_eval_gives_the_same_figures(footage, layout, samp
     assert (trained["psnr"], trained["ssim"]) == (scored["psnr"], scored["ssim"])
 
 
+def test_a_recipe_in_two_pieces_equals_one_run(footage):
+    data = [
+        f"data.root={footage / 'videos'}",
+        "data.samples_per_epoch=4",
+        "data.extra_generated=1",
+        "data.hard_cases=0.5",
+    ]
+    arguments = ["experiment=sepconv_lite_finetune", *SHORT[1:], *data]
+    whole = train([*arguments, "output_dir=whole"])
+    train([*arguments, "trainer.max_steps=1", "output_dir=pieces"])
+    train([*arguments, "resume=true", "output_dir=pieces"])
+    saved = [models.read_checkpoint(f"{run}/checkpoints/last.ckpt").state_dict for run in ("whole", "pieces")]
+    torch.testing.assert_close(*saved)
+    assert whole["psnr"] > 30  # from the bundled weights
+
+
 def test_scores_the_bundled_weights_on_middlebury(footage):
     data = ["data=middlebury", f"data.root={footage / 'middlebury'}", "data.num_workers=0"]
     metrics = evaluate(["model=sepconv", "model.pretrained=true", *data, *QUIET])
@@ -128,6 +145,7 @@ def test_a_model_that_makes_only_midpoints_trains_too(textures):
     ("argument", "cause"),
     [
         ("data.image_size=50", "data.image_size must be a multiple of 32"),
+        ("data.hard_cases=2", "data.hard_cases must be"),
         ("data.root=.", "reads no data.root"),
         ("data.pictures=.", "holds no images"),
         ("data.samples_per_epoch=null", "data.samples_per_epoch must be"),

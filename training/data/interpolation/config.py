@@ -1,5 +1,6 @@
 """The `data` keys of frame interpolation."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,6 +19,8 @@ class InterpolationData(LoaderConfig):
     pictures: str | None
     frame_gaps: list[int]
     val_fraction: float = 0.1
+    hard_cases: float = 0.0
+    memory_gib: float = 4.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -28,6 +31,8 @@ class InterpolationData(LoaderConfig):
         require(self.extra_generated >= 0, "data.extra_generated", "0 or more", self.extra_generated)
         require(min(self.frame_gaps, default=0) > 0, "data.frame_gaps", "a list of positive numbers", self.frame_gaps)
         require(0 < self.val_fraction < 1, "data.val_fraction", "in (0, 1)", self.val_fraction)
+        require(0 <= self.hard_cases <= 1, "data.hard_cases", "from 0 to 1", self.hard_cases)
+        require(0 <= self.memory_gib < math.inf, "data.memory_gib", "0 or more", self.memory_gib)
 
     def recorded(self) -> dict[str, Any]:
         return super().recorded() | {"val_fraction": self.val_fraction}

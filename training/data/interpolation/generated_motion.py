@@ -46,11 +46,16 @@ class RandomTensors:
         return torch.randint(count, shape, device=self.device, generator=self.generator)
 
 
-def generate(textures: Tensor, count: int, size: int, rng: RandomTensors, midpoints: bool = False) -> Samples:
-    """`textures` is (M, 3, T, T), 8-bit. Positions below are complex numbers, with the frame spanning -1 to 1."""
+def generate(
+    textures: Tensor, count: int, size: int, rng: RandomTensors, midpoints: bool = False, large_steps: float = 0.0
+) -> Samples:
+    """`textures` is (M, 3, T, T), 8-bit. Positions below are complex numbers, with the frame spanning -1 to 1.
+
+    `large_steps` is the fraction of the samples that pan by about a quarter of the frame.
+    """
     side = textures.shape[-1]
     time = 0.5 + rng.uniform(-0.45, 0.45, count) * rng.bernoulli(0 if midpoints else 0.4, count)
-    places, velocity = _move(time, size, rng)
+    places, velocity = _move(time, size, large_steps, rng)
 
     shape = (count, LAYERS, 1, 1, 1)
     view = torch.polar(rng.log_uniform(0.7, 1.1, *shape) * size / side, _angles(rng, *shape))
@@ -72,12 +77,14 @@ def generate(textures: Tensor, count: int, size: int, rng: RandomTensors, midpoi
     return Samples(_film(frames, time, rng), time, motion)
 
 
-def _move(time: Tensor, size: int, rng: RandomTensors) -> tuple[Tensor, Tensor]:
+def _move(time: Tensor, size: int, large_steps: float, rng: RandomTensors) -> tuple[Tensor, Tensor]:
     """For each layer and frame, where each knot's content lies at `time`; and each layer's velocity at the knots."""
     count = len(time)
     sample, layer = (count, 1, 1, 1, 1), (count, LAYERS, 1, 1, 1)
     slowest = 1 / size  # half a pixel
     pace = rng.log_uniform(slowest, 2 * _FASTEST, *sample)
+    if large_steps:
+        pace = pace.lerp(rng.uniform(_FASTEST, 2.5 * _FASTEST, *sample), rng.bernoulli(large_steps, *sample))
     own_pace = (pace * rng.log_uniform(0.15, 2, *layer)).clamp_(max=_FASTEST)
     moves = rng.bernoulli(0.9, *layer) * rng.bernoulli(0.98, *sample)
     own_pace *= moves

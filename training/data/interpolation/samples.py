@@ -22,7 +22,7 @@ from .triplets import Triplets, read_triplets
 
 _VALIDATION_SAMPLES, _VALIDATION_SIZE, _VALIDATION_SEED = 64, 128, 20_000_003
 _MOST_IMAGES, _LARGEST_IMAGE = 256, 1280
-_FRAMES_PER_IMAGE = 40  # of footage, whose frames are much alike
+_FRAMES_PER_IMAGE, _MOST_FRAMES = 40, 32  # of footage, whose frames are much alike
 _CROP_TRIES = 3
 
 
@@ -76,7 +76,12 @@ def read_data(config: InterpolationData, purpose: Purpose) -> dict[str, Any]:
         validation = _generate_validation()
     else:
         splits = read_triplets(
-            config.name, config.root, purpose, gaps=config.frame_gaps, val_fraction=config.val_fraction
+            config.name,
+            config.root,
+            purpose,
+            gaps=config.frame_gaps,
+            memory_budget=int(config.memory_gib * 2**30),
+            val_fraction=config.val_fraction,
         )
         footage, validation = splits.train, WholeTriplets(splits.validation)
         unreadable += splits.unreadable
@@ -121,7 +126,7 @@ def _read_images(folder: str) -> tuple[list[Tensor], list[str]]:
 
 
 def _pick_frames(footage: Triplets) -> list[Tensor]:
-    count = min(len(footage) // _FRAMES_PER_IMAGE, 16) or 1
+    count = min(len(footage) // _FRAMES_PER_IMAGE, _MOST_FRAMES) or 1
     frames = []
     for index in sample(range(len(footage)), count):
         try:

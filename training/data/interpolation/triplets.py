@@ -128,6 +128,9 @@ def _read_videos(
     trained = _sources(train_folder) if train_folder and validation_folder and purpose == "train" else []
     logger.info("looking for cuts and repeated frames in %d clip(s)", len(trained) + len(scored))
     clips, problems = load_clips(trained + scored, memory_budget)
+    if trained and any(clip.decoded is None for clip in clips.values()):
+        needed = sum(np.prod(clip.shape) for clip in clips.values()) / 2**30
+        logger.info("reading each sample from its file, which is slow; data.memory_gib=%d would hold them", needed + 1)
     for clip in clips.values():
         if clip.lost.any() and not clip.problems():
             logger.warning("%s: leaving out %d damaged frame(s)", clip.path, clip.lost.sum())

@@ -1,0 +1,14 @@
+# @package _global_
+# Continues the bundled sepconv_lite on the samples of sepconv_base. It needs a GPU, data.root and data.pictures.
+defaults:
+  - sepconv_base
+  - _self_
+
+model:
+  name: sepconv_lite
+  pretrained: true
+optimizer:
+  lr: 4.0e-4
+  weight_decay: 0.01
+trainer:
+  max_epochs: 16

@@ -1,0 +1,56 @@
+"""Adds to samples what interpolators most often get wrong: thin fast objects, and still graphics over motion.
+
+As in the generator, nothing waits for the device or branches on data.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .generated_motion import RandomTensors, Samples
+
+_THIN_OBJECTS = 2
+
+
+def add_thin_objects(samples: Samples, fraction: float, rng: RandomTensors) -> Samples:
+    """Rods, wires and small balls fly and turn in front of that fraction of the samples. Positions are in pixels."""
+    frames, time, motion = samples
+    count, size = len(frames), frames.shape[-1]
+    each = (count, 1, 1, 1)
+    line = torch.arange(size, device=rng.device, dtype=frames.dtype)
+    elapsed = torch.stack((-time, torch.zeros_like(time), 1 - time), 1).view(count, 3, 1, 1)
+    chosen = rng.bernoulli(fraction, *each)
+    for _ in range(_THIN_OBJECTS):
+        speed, heading = rng.log_uniform(2, size / 3, *each), rng.uniform(0, 2 * math.pi, *each)
+        right, down, spin = speed * heading.cos(), speed * heading.sin(), rng.normal(0.08, *each)
+        x = line - (rng.uniform(0.1, 0.9, *each) * size + elapsed * right)
+        y = line[:, None] - (rng.uniform(0.1, 0.9, *each) * size + elapsed * down)
+        angle = rng.uniform(0, math.pi, *each) + elapsed * spin
+        along, across = x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
+        length = rng.log_uniform(4, size / 2, *each) * rng.bernoulli(0.7, *each)
+        radius = rng.log_uniform(0.7, 4, *each) * (1 + 2 * (length == 0))
+        depth = radius - torch.hypot((along.abs() - length).clamp_(min=0), across)
+        cover = (depth / rng.log_uniform(1, 3, *each) + 0.5).clamp_(0, 1) * chosen
+        shading = 1 + rng.uniform(0, 0.3, *each) * (along * rng.log_uniform(0.05, 0.8, *each)).sin()
+        colour = rng.uniform(0, 0.8, *each, 1).lerp(rng.uniform(0, 1, count, 1, 3, 1, 1), 0.5) * shading[:, :, None]
+        frames = frames.lerp(colour, cover[:, :, None])
+        own = torch.cat(torch.broadcast_tensors(right - spin * y[:, 1:2], down + spin * x[:, 1:2]), 1)
+        motion = torch.where(cover[:, 1:2] > 0.5, own, motion)
+    return Samples(_to_8_bits(frames), time, motion)
+
+
+def add_overlays(frames: Tensor, overlays: Tensor, fraction: float, rng: RandomTensors) -> Tensor:
+    """Lays one of `draw_overlays` over all three frames of that fraction of the samples.
+
+    A sample's motion stays that of the scene behind: a model aligns the scene, and leaves the overlay's pixels alone.
+    """
+    count, each = len(frames), (len(frames), 1, 1, 1, 1)
+    opacity = rng.uniform(0.4, 3, *each).clamp_(max=1) * rng.bernoulli(fraction, *each)
+    colour, alpha = (overlays[rng.integers(len(overlays), count), None] * (opacity / 255)).split(3, 2)
+    grain = rng.log_uniform(0.001, 0.01, *each) * rng.bernoulli(0.5, *each)  # a codec does not keep it exactly
+    return _to_8_bits(colour.addcmul(frames, 1 - alpha).addcmul_(rng.normal(1, *frames.shape), grain * alpha))
+
+
+def _to_8_bits(frames: Tensor) -> Tensor:
+    return frames.clamp_(0, 1).mul_(255).round_().div_(255)
