@@ -36,6 +36,7 @@ KERNEL_FLAGS = [
     "-fno-threadsafe-statics",
     "-Werror=return-type",
     "-fsanitize=alignment,bounds,shift-exponent",
+    "-fno-sanitize-recover=all",  # checks that never return compile faster
 ]
 
 
