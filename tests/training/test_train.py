@@ -106,7 +106,8 @@ def test_the_rate_warms_up_then_falls(quick):
 
 def test_backends_give_the_same_losses_and_are_reported(device):
     """The default recipe on the bundled sample. PyTorch's large kernels are slow on a CPU, so that run is smaller."""
-    other, steps, smaller = ("cudnn", 20, []) if device == "cuda" else ("torch", 5, ["data.image_size=32"])
+    on_cpu = ["data.image_size=32", "+trainer.limit_val_batches=1"]
+    other, steps, smaller = ("cudnn", 20, []) if device == "cuda" else ("torch", 5, on_cpu)
     settings = ["model=replknet", f"trainer.accelerator={device}", f"trainer.max_steps={steps}", *smaller]
     settings += ["trainer.log_every_n_steps=1", "trainer.enable_progress_bar=false"]
     for backend in ("custom", other):
