@@ -16,11 +16,13 @@ def pytest_configure(config):
 
 def pytest_sessionstart():
     """Imports and tracing make millions of objects, which the collector would walk again and again."""
-    gc.set_threshold(50_000)
+    if not torch.cuda.is_available():  # garbage would hold on to a GPU's memory for longer
+        gc.set_threshold(20_000, 5, 5)
 
 
 def pytest_collection_finish():
-    gc.freeze()
+    if not torch.cuda.is_available():
+        gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
