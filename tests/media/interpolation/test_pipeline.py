@@ -75,7 +75,7 @@ def test_ctrl_c_leaves_nothing(source, tmp_path, old):
     output = tmp_path / "out.mp4"
     if old:
         output.write_bytes(old)
-    files, threads = set(tmp_path.iterdir()), threading.active_count()
+    files, threads = set(tmp_path.iterdir()), set(threading.enumerate())
 
     def interrupt(done, total):
         assert (output.read_bytes() if output.exists() else None) == old
@@ -88,7 +88,7 @@ def test_ctrl_c_leaves_nothing(source, tmp_path, old):
             interpolate_video(source, output, blend, overwrite=True, progress=interrupt)
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert (set(tmp_path.iterdir()), threading.active_count()) == (files, threads)
+    assert set(tmp_path.iterdir()) == files and set(threading.enumerate()) <= threads
     assert not old or output.read_bytes() == old
 
 
