@@ -13,6 +13,7 @@ data:
   hard_cases: 0.2
   frame_gaps: [1, 1, 2, 3]
   samples_per_epoch: 10000
+  weigh_by_area: true
   memory_gib: 16
   num_workers: 10
 optimizer:

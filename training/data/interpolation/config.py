@@ -21,6 +21,7 @@ class InterpolationData(LoaderConfig):
     val_fraction: float = 0.1
     hard_cases: float = 0.0
     memory_gib: float = 4.0
+    weigh_by_area: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -28,6 +29,8 @@ class InterpolationData(LoaderConfig):
         require(32 <= size <= 1024 and size % 32 == 0, "data.image_size", "a multiple of 32 up to 1024", size)
         valid = self.name != GENERATED if samples is None else samples > 0
         require(valid, "data.samples_per_epoch", "positive, or null with footage", samples)
+        valid = not self.weigh_by_area or (self.name == "videos" and samples is not None)
+        require(valid, "data.weigh_by_area", "false except with data=videos and data.samples_per_epoch", True)
         require(self.extra_generated >= 0, "data.extra_generated", "0 or more", self.extra_generated)
         require(min(self.frame_gaps, default=0) > 0, "data.frame_gaps", "a list of positive numbers", self.frame_gaps)
         require(0 < self.val_fraction < 1, "data.val_fraction", "in (0, 1)", self.val_fraction)

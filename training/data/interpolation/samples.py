@@ -18,7 +18,7 @@ from ..splitting import Purpose
 from .config import GENERATED, InterpolationData
 from .generated_motion import RandomTensors, generate
 from .textures import make_textures, texture_side
-from .triplets import Triplets, read_triplets
+from .triplets import ClipTriplets, Triplets, read_triplets
 
 _VALIDATION_SAMPLES, _VALIDATION_SIZE, _VALIDATION_SEED = 64, 128, 20_000_003
 _MOST_IMAGES, _LARGEST_IMAGE = 256, 1280
@@ -32,6 +32,9 @@ class TrainingCrops:
     def __init__(self, triplets: Triplets | None, images: Sequence[Tensor], config: InterpolationData) -> None:
         self.triplets, self.images, self.size = triplets, images, config.image_size
         self.length = config.samples_per_epoch or len(triplets or ())
+        self._summed_areas = (
+            triplets.areas().cumsum() if config.weigh_by_area and isinstance(triplets, ClipTriplets) else None
+        )
 
     def __len__(self) -> int:
         return self.length
@@ -39,7 +42,9 @@ class TrainingCrops:
     def __getitem__(self, index: int) -> Tensor:
         if self.triplets is None:
             return torch.empty(0, 3, 3, self.size, self.size, dtype=torch.uint8)
-        if self.length != len(self.triplets):
+        if self._summed_areas is not None:
+            index = int(self._summed_areas.searchsorted(random() * self._summed_areas[-1]))
+        elif self.length != len(self.triplets):
             index = randint(0, len(self.triplets) - 1)
         frames = self._crop(_read(self.triplets, index))
         frames = frames.flip([axis for axis in range(4) if random() < 0.5])  # time, colours, and both ways in space

@@ -61,6 +61,10 @@ class ClipTriplets(Triplets):
                 columns.append(np.stack(np.broadcast_arrays(number, middles, gap)))
         self.clips, self.middles, self.gaps = np.concatenate(columns, axis=1)
 
+    def areas(self) -> NDArray[np.int64]:
+        """The pixels in a frame of each item."""
+        return np.array([clip.reader.height * clip.reader.width for clip in self._clips])[self.clips]
+
     def __getitem__(self, index: int) -> Tensor:
         return self._clips[self.clips[index]].triplet(int(self.middles[index]), int(self.gaps[index]))
 

@@ -1,4 +1,6 @@
 import logging
+import random
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -8,6 +10,7 @@ from PIL import Image
 from video_fixtures import make_video, pan
 from widekernel.media.video.seeking import SeekingReader
 from widekernel.training.data.interpolation.footage import Source, load_clips
+from widekernel.training.data.interpolation.samples import TrainingCrops
 from widekernel.training.data.interpolation.triplets import read_triplets
 
 
@@ -54,6 +57,16 @@ def test_footage_beyond_the_budget_gives_the_same_items_from_disk(tmp_path):
         assert torch.equal(held[index], streamed[index])
     assert held[0].untyped_storage().data_ptr() == held[1].untyped_storage().data_ptr()
     assert streamed[0].untyped_storage().nbytes() == 3 * 3 * 48 * 64
+
+
+@pytest.mark.parametrize(("weighed", "share"), [(False, 0.5), (True, 0.8)])
+def test_crops_can_be_drawn_in_proportion_to_area(tmp_path, weighed, share):
+    save_frames(tmp_path / "dark", [frame // 3 for frame in pan(4, width=32)])
+    save_frames(tmp_path / "light", [frame // 3 + 170 for frame in pan(4, width=128)])
+    config = SimpleNamespace(image_size=32, samples_per_epoch=300, weigh_by_area=weighed)
+    crops = TrainingCrops(read_triplets("videos", tmp_path, "score").validation, [], config)
+    random.seed(0)
+    assert np.mean([crops[index].max() > 128 for index in range(300)]) == pytest.approx(share, abs=0.08)
 
 
 def test_without_a_split_whole_clips_are_held_out(tmp_path, caplog):
