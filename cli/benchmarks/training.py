@@ -9,6 +9,7 @@ from torch import nn
 
 from ... import ops
 from ...errors import UnavailableError
+from ...models.deploy.outputs import main_output
 from ...ops.runtime import cache, graphs
 from . import timing
 from .cells import Cell, Measurement
@@ -54,7 +55,7 @@ class _Loop:
     def _step(self) -> Outputs:
         self.zero_grad()
         with autocast(self.device, self.workload.dtype):
-            logits = self.network(self.images)
+            logits = main_output(self.network(self.images))
             loss = criterion(logits, self.labels)
         loss.backward()
         return Outputs(logits.detach(), loss.detach())

@@ -10,6 +10,7 @@ from timm.models import get_arch_name
 from torch import Tensor, nn
 
 from ... import models, ops
+from ...models.deploy.outputs import main_output
 from ...models.video.clips import CLIP_FORMATS, takes_clips
 from ...ops.layout import memory_format
 from . import volumes
@@ -157,7 +158,7 @@ def criterion(logits: Tensor, labels: Tensor) -> Tensor:
 @torch.no_grad()
 def forward(model: nn.Module, images: Tensor, labels: Tensor, dtype: str) -> Outputs:
     with autocast(images.device, dtype):
-        logits = model(images)
+        logits = main_output(model(images))
     return Outputs(logits, criterion(logits, labels))
 
 

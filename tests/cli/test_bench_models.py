@@ -283,3 +283,16 @@ def test_a_checkpoint_is_timed_at_its_own_size_and_grown(run, tmp_path, monkeypa
     outcome = run(f"--models {path} --grow-kernels 31 --layouts contiguous --batch-size 3 --backends torch")
     assert outcome.status == 0 and set(kernels) == {(15, 15)}
     assert [(result["image_size"], result["kernel_size"]) for result in outcome.results] == [(32, 31)] * 2
+
+
+def test_a_model_with_an_auxiliary_output_is_timed_by_its_logits(run, monkeypatch):
+    create_model = Workload.create_model
+
+    def with_auxiliary(workload, device):
+        model = create_model(workload, device)
+        model.register_forward_hook(lambda _, __, logits: (logits, logits.detach()))
+        return model
+
+    monkeypatch.setattr(Workload, "create_model", with_auxiliary)
+    outcome = run(f"{CONVNEXT} --setups eager")
+    assert outcome.status == 0 and outcome.results[0]["errors"]["logits"] < 1e-5
