@@ -38,7 +38,11 @@ def test_the_published_record_is_drawn(plot, tmp_path):
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [("results/operators-fp32.json", "more than one shape"), ("results/sepconv.json", "square"), ("plot.py", "not a record")],
+    [
+        ("results/operators-fp32.json", "more than one shape"),
+        ("results/sepconv.json", "square"),
+        ("plot.py", "not a record"),
+    ],
 )
 def test_other_records_are_refused(plot, tmp_path, capsys, record, message):
     with pytest.raises(SystemExit):
