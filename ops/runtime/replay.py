@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import backends, torch_internals
+from ..binding import Gradients
 from .capture import CapturedCall
-
-Gradients = Sequence[Tensor | None]
 
 
 class Replay:

@@ -217,7 +217,6 @@ class Tuning(NamedTuple):
     warps: int
     lookahead: int
     slack: float  # in waves of blocks, for those that end late
-    tiles: int = 0
 
 
 def tuning(lines: Lines) -> Tuning:
@@ -257,7 +256,7 @@ def best_boxes(lines: Lines, properties: GpuProperties) -> Boxes | None:
 
 
 def _boxes(lines: Lines, warps: int, wanted: Tuning) -> Iterator[Boxes]:
-    for tiles in [wanted.tiles] if wanted.tiles else lines.tile_choices():
+    for tiles in lines.tile_choices():
         sizes = *lines.steps, ceil_div(lines.target[2], 8 * tiles)
         for frames, rows, chunks in product(*map(_cuts, sizes)):
             is_whole = (frames, rows, chunks) == sizes
