@@ -13,11 +13,21 @@ from .images import UnreadableImage, opened_image
 # A mask is read as codes. A number is its own code, a colour's is `colour_code`, and a one-bit image's white is `SET`.
 COLOURS = 2**24
 SET = 2 * COLOURS
+_LOSSY_FORMATS = {"JPEG": "a JPEG", "MPO": "a JPEG", "WEBP": "a WebP", "AVIF": "an AVIF", "HEIF": "a HEIF"}
 _SCALED_GREYS = {"L;2": 85, "L;4": 17}  # what Pillow multiplies them by
 
 
 def colour_code(red: Any, green: Any, blue: Any) -> Any:
     return COLOURS + (red << 16 | green << 8 | blue)
+
+
+def grey_code(value: int) -> int:
+    """The colour in which a grey mask's value, or a one-bit mask's white, appears."""
+    return colour_code(*[255 if value == SET else value] * 3)
+
+
+def is_grey(code: int) -> bool:
+    return code == grey_code(code & 255)
 
 
 def describe_code(code: int) -> str:
@@ -30,8 +40,9 @@ def read_mask(path: str | PathLike[str], by_colour: bool = False) -> NDArray[np.
     A palette gives its indices, and RGB that is all grey its one value. With `by_colour`, both give colours.
     """
     with opened_image(path) as image:
-        if image.format in ("JPEG", "MPO"):
-            raise UnreadableImage(f"{path} is a JPEG, whose compression changes class numbers; export masks as PNG")
+        kind = "JPEG" if image.info.get("compression") in ("jpeg", "tiff_jpeg") else image.format
+        if lossy := _LOSSY_FORMATS.get(kind or ""):
+            raise UnreadableImage(f"{path} is {lossy}, whose compression changes class numbers; export masks as PNG")
         if samples.stores_deep_colour(image) or image.mode not in ("1", "P", "PA", "L", "LA", "RGB", "RGBA"):
             return _deep_numbers(path, image)
         scale = _SCALED_GREYS.get(samples.raw_mode(image), 1)
@@ -49,6 +60,14 @@ def read_mask(path: str | PathLike[str], by_colour: bool = False) -> NDArray[np.
             if (palette != np.arange(len(palette))[:, None]).any():  # which would be a grey image in all but name
                 return colour_code(*palette.T)[numbers]
         return numbers // scale if scale > 1 else numbers
+
+
+def read_palette(path: str | PathLike[str]) -> list[int] | None:
+    """The code of each entry's colour."""
+    with opened_image(path) as image:
+        if not image.mode.startswith("P"):
+            return None
+        return colour_code(*np.array(image.getpalette(), np.int32).reshape(-1, 3).T).tolist()
 
 
 def _deep_numbers(path: str | PathLike[str], image: Image.Image) -> NDArray[np.integer]:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,8 +32,14 @@ _NUMBERED = (
     re.compile(rf"(?P<number>\d{{1,5}})(?:\.0+|[.)])?{_APART}+(?P<name>.+)"),
     re.compile(r"(?P<name>.+)[,;:=\t]\s*(?P<number>\d{1,5})"),
 )
+_UNLABELLED = re.compile("void|ignore|unlabel|unknown", re.IGNORECASE)
+# Of ITK-SNAP, and of 3D Slicer and FreeSurfer. Their colours are only for display.
+_VIEWER_LINES = (
+    re.compile(r'(\d{1,5})(?:\s+[\d.]+){6}\s+"(.+)"'),
+    re.compile(r"(\d{1,5})\s+([^\d\s]\S*)(?:\s+\d{1,3}){4}"),
+)
 _WHOLE = re.compile(r"[0-9]{1,5}(\.0+)?")
-_NO_ENTRY = rf"{_APART}*|#(\s.*)?|sep=.|```.*"
+_NO_ENTRY = rf"{_APART}*|#+(\s.*)?|sep=.|```.*"
 _LONGEST_LINE, _HEADER_LINES = 1000, 5
 _COLUMNS = {
     **dict.fromkeys(("id", "idx", "index", "number", "value", "pixel"), "number"),
@@ -57,6 +63,12 @@ class ClassList:
     names: list[str]  # in the order of their numbers
     colours: dict[int, str] = field(default_factory=dict)  # each one's code, and the name that it stands for
     first_number: int = 0  # as the file counts
+    numbered: dict[int, str] = field(default_factory=dict)  # if the file gives the numbers
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether its numbers are levels of grey, as in 0, 128 and 255. Then `names` has no gaps."""
+        return _are_levels(self.numbered)
 
 
 def find_class_list(root: Path, given: str | None) -> ClassList | None:
@@ -73,7 +85,7 @@ def find_class_list(root: Path, given: str | None) -> ClassList | None:
                 f"the colour table beside {paths[0]} has none of its classes; choose one with data.classes"
             )
         colours = dict(zip(colours, first.names, strict=True))  # a table of colours alone
-    return ClassList(first.path, first.names, colours, first.first_number)
+    return replace(first, colours=colours)
 
 
 def read_class_list(path: Path) -> ClassList:
@@ -96,12 +108,20 @@ def read_class_list(path: Path) -> ClassList:
                 raise InputError(f"{path}, line {line}: the number {number} is taken already")
         elif not has_colours:  # a class may have several colours
             raise InputError(f"{path}, line {line}: the class {name!r} is listed twice")
-    if 254 not in named and len(named) > 1:
-        named.pop(255, None)  # the usual value of unlabelled pixels
+    if _are_levels(named) and len(named) > 1:
+        follows_a_run = len(named) > 2 and sorted(named)[-2] < len(named)
+        if follows_a_run or _UNLABELLED.search(named[255]):
+            del named[255]  # the usual value of unlabelled pixels
     if max(named) >= MAX_CLASSES:
         raise InputError(f"{path} has the class number {max(named)}, and the limit is {MAX_CLASSES - 1}")
     first = min(*named, 1)
-    return ClassList(path, [named.get(at, str(at)) for at in range(first, max(named) + 1)], colours, first)
+    numbered = dict(sorted(named.items())) if rows[0].number is not None else {}
+    numbers = numbered if _are_levels(numbered) else range(first, max(named) + 1)
+    return ClassList(path, [named.get(at, str(at)) for at in numbers], colours, first, numbered)
+
+
+def _are_levels(named: dict[int, str]) -> bool:
+    return max(named, default=0) == 255 and 254 not in named
 
 
 def _read_rows(path: Path) -> list[_Row]:
@@ -109,6 +129,11 @@ def _read_rows(path: Path) -> list[_Row]:
     lines = [(at, line) for at, line in numbered if not re.fullmatch(_NO_ENTRY, line)]
     if long := [at for at, line in lines if len(line) > _LONGEST_LINE]:
         raise InputError(f"{path}, line {long[0]} is too long for a class; write one a line")
+    for form in _VIEWER_LINES:
+        entries = [(at, line) for at, line in lines if not line.startswith("#")]
+        rows = [_Row(at, found[2], int(found[1]), None) for at, line in entries if (found := form.fullmatch(line))]
+        if rows and len(rows) == len(entries):
+            return rows
     for place, (_, line) in enumerate(lines[:_HEADER_LINES]):  # a title may be above a header
         below = lines[place + 1 :]
         for delimiter in ",;\t|":

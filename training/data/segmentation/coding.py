@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....errors import InputError
-from ....media.image.masks import COLOURS, SET, describe_code
+from ....media.image.masks import COLOURS, SET, describe_code, grey_code
 from ....media.terminal import printable
 from ..labelled import IGNORED
 from ..problems import first_few
@@ -20,6 +20,7 @@ from .layouts import Layout
 logger = logging.getLogger(__name__)
 
 _WHITES = (255, 65535)
+_FROM_ONE = ". If the names count from 1, list a background before them, or ignore 0 with data.first_label=1"
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,10 @@ def choose_coding(
     by_user = config.ignore_label if isinstance(config.ignore_label, int) else None
     labels = {code: layout.labels.get(code, max(code - first, IGNORED)) for code in numbers} | {SET: 1}
     white = next((white for white in _WHITES if numbers - {0, by_user} == {white}), None)
-    if white and not colours and not layout.title and len(names or "01") == 2:
+    values = [code for code in pixels if code != by_user and not COLOURS <= code < SET]
+    if names and listed and (greys := _named_greys(values, listed)):
+        labels |= {code: _label_of(name, names) for code, name in greys.items()}
+    elif white and not colours and not layout.title and len(names or "01") == 2:
         labels[white] = 1
         logger.info("the masks hold only 0 and %d, which are taken as the classes 0 and 1", white)
     if by_user is not None:
@@ -76,8 +80,7 @@ def choose_coding(
     if names is None:
         names = _count_classes({code: labels[code] for code in pixels}, pixels, examples)
     for code in colours:
-        name = listed.colours.get(code) if listed else None
-        labels[code] = len(names) if name is None else names.index(name) if name in names else IGNORED
+        labels[code] = _label_of(listed.colours.get(code) if listed else None, names)
     if isinstance(config.ignore_label, str):
         if config.ignore_label not in names:
             raise InputError(f"data.ignore_label={config.ignore_label} is none of the classes {first_few(names)}")
@@ -92,12 +95,17 @@ def choose_coding(
         )
     for code in past:
         labels[code] = IGNORED
-        hint = "; if the classes count from 1, add data.first_label=1" if code == len(names) and not first else ""
+        hint = _FROM_ONE if code == len(names) and not first else ""
         logger.warning(
             "ignoring the mask value %s, which is none of the %d classes: %.1f%% of the pixels%s",
             *(describe_code(code), len(names), 100 * pixels[code] / pixels.total(), hint),
         )
     return Coding(names, {code: labels[code] for code in pixels}, next((code for code in past if code < COLOURS), None))
+
+
+def _label_of(name: str | None, names: list[str]) -> int:
+    """With no name, one past the last class. A colour table may have more classes than the list of names beside it."""
+    return len(names) if name is None else names.index(name) if name in names else IGNORED
 
 
 def _names(layout: Layout, listed: ClassList | None, config: MaskDataConfig) -> list[str] | None:
@@ -110,6 +118,15 @@ def _names(layout: Layout, listed: ClassList | None, config: MaskDataConfig) -> 
         logger.info("%s names no class 0, which is taken as the %s", printable(str(listed.path)), BACKGROUND)
         return [BACKGROUND, *listed.names]
     return listed.names
+
+
+def _named_greys(values: list[int], listed: ClassList) -> dict[int, str | None]:
+    """The class of each value in grey masks, if the list gives them as levels of grey rather than in order."""
+    if listed.has_levels:
+        levels = {0: BACKGROUND} | listed.numbered | {SET: listed.numbered[255]}
+        return {code: levels.get(code) for code in values}
+    found = {code: listed.colours.get(grey_code(code)) if 0 <= code < 256 or code == SET else None for code in values}
+    return found if all(found.values()) else {}
 
 
 def _count_classes(labels: dict[int, int], pixels: Counter[int], examples: dict[int, Path]) -> list[str]:
@@ -126,5 +143,9 @@ def _count_classes(labels: dict[int, int], pixels: Counter[int], examples: dict[
         raise InputError(f"{examples[code]} holds the value {code}, and the limit is {MAX_CLASSES} classes")
     logger.info("counted %d classes in the masks; name them in classes.txt, one a line", count)
     if 2 * len(used) < count:
-        logger.warning("a mask's value is its class's number, and only %s occur", first_few([*map(str, sorted(used))]))
+        logger.warning(
+            "a mask's value is its class's number, and only %s occur; "
+            "if they are levels of grey, list each class as in `road 128 128 128`",
+            first_few([*map(str, sorted(used))]),
+        )
     return [str(label) for label in range(count)]

@@ -16,7 +16,7 @@ from PIL import Image
 
 from ....errors import InputError
 from ....media.image.images import UnreadableImage, opened_image, read_image
-from ....media.image.masks import COLOURS, count_codes, read_mask
+from ....media.image.masks import COLOURS, count_codes, describe_code, grey_code, is_grey, read_mask, read_palette
 from ....media.image.samples import orientation
 from ....media.terminal import printable
 from ...engine.loaders import UnreadableSample
@@ -61,6 +61,7 @@ class _Checked(NamedTuple):
     pixels: dict[int, int]
     orientation: int  # the image's, from EXIF
     is_as_stored: bool | None  # whether the mask was drawn on the pixels before they are turned; None: either fits
+    palette: dict[int, int] | None  # of one whose indices are read: the index of each colour that the mask shows
 
 
 class _Files:
@@ -104,6 +105,7 @@ def read_folder(config: MaskDataConfig, for_training: bool, model_classes: list[
         if not checked:
             raise nothing_left(f"{layout.root} has no {name} image with a mask", problems)
 
+    _check_palettes(list(usable.values()), layout.root)
     pixels: Counter[int] = Counter()
     examples: dict[int, Path] = {}
     for each in usable.values():
@@ -114,8 +116,10 @@ def read_folder(config: MaskDataConfig, for_training: bool, model_classes: list[
         present = {coding.labels[code] for each in checked for code in each.pixels} - {IGNORED}
         if checked and not present:
             raise InputError(f"every pixel of the {name} masks in {layout.root} is ignored")
-        if checked and name == "training" and len(present) < len(coding.class_names):
-            absent = [name for label, name in enumerate(coding.class_names) if label not in present]
+        absent = [
+            each for at, each in enumerate(coding.class_names) if at not in present and each != config.ignore_label
+        ]
+        if checked and name == "training" and absent:
             logger.warning("no training mask has %s", first_few(absent))
     sources = (_Files(checked, coding, by_colour) for checked in splits)
     colours = _own_colours(listed, coding.class_names)
@@ -161,6 +165,7 @@ def _check(pair: Pair, by_colour: bool) -> _Checked | str:
             turn = 1 if is_plain else orientation(image)  # which would decode a PNG
             if image.format == "TIFF" and turn > 4:  # Pillow gives its upright size
                 stored = stored[::-1]
+        palette = None if by_colour else read_palette(pair.masks[0])
         if turn > 1:
             with opened_image(pair.masks[0]) as mask:
                 has_own_turn = orientation(mask) > 1
@@ -172,7 +177,28 @@ def _check(pair: Pair, by_colour: bool) -> _Checked | str:
     if len(pixels := count_codes(codes)) > _MOST_CODES:
         return f"{pair.masks[0]} holds {len(pixels):,} different values, so it is no mask"
     is_as_stored = False if turn == 1 or has_own_turn else None if upright == stored else codes.shape == stored
-    return _Checked(pair, upright, pixels, turn, is_as_stored)
+    shown = None
+    if palette:  # a colour that fills several entries says nothing about their order
+        shown = {code: at for at, code in enumerate(palette) if at in pixels and palette.count(code) == 1}
+    return _Checked(pair, upright, pixels, turn, is_as_stored, shown)
+
+
+def _check_palettes(checked: Sequence[_Checked], root: Path) -> None:
+    """GIF writers and PNG optimisers give each file a palette of its own, whose indices are then no class numbers."""
+    masks = [(each.pair.masks[0], each.palette) for each in checked if each.palette]
+    if masks and all(is_grey(code) for _, palette in masks for code in palette):  # an optimiser leaves some files grey
+        greys = (each for each in checked if each.palette is None)
+        masks += [(each.pair.masks[0], {grey_code(at): at for at in each.pixels if 0 <= at < 256}) for each in greys]
+    first: dict[int, tuple[Path, int]] = {}
+    for mask, palette in masks:
+        for code, index in palette.items():
+            other, usual = first.setdefault(code, (mask, index))
+            if index != usual:
+                raise InputError(
+                    f"the masks' palettes differ: the colour {describe_code(code)} is number {usual} in {other}, and "
+                    f"{index} in {mask}. List each class with its colour in {root / 'classes.txt'}, "
+                    "as in `road 128 64 128`"
+                )
 
 
 def _settle_turns(checked: list[_Checked]) -> list[_Checked]:
@@ -200,5 +226,8 @@ def _other_size(pair: Pair, mask: Sequence[int], image: Sequence[int]) -> str:
 
 
 def _own_colours(listed: ClassList | None, names: list[str]) -> list[list[int]] | None:
-    codes = {name: code for code, name in listed.colours.items()} if listed else {}
+    """Greys would not show on an overlay."""
+    if not listed or all(map(is_grey, listed.colours)):
+        return None
+    codes = {name: code for code, name in listed.colours.items()}
     return [list((codes[name] - COLOURS).to_bytes(3)) for name in names] if codes.keys() >= set(names) else None

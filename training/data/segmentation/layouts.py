@@ -1,6 +1,8 @@
 """Finds a data set's images, the mask of each, and its split: in plain folders, or as public sets come."""
 
+import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,8 @@ from ....media.files.text import read_text
 from ....media.image.images import is_image, list_images
 from ..problems import first_few
 from ..splitting import VALIDATION_NAMES, find_split_folders
+
+logger = logging.getLogger(__name__)
 
 # In lower case and in order of preference.
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "leftimg8bit")
@@ -87,6 +91,8 @@ def _split_below(root: Path, images: Path, masks: Path) -> Layout:
     if not any(folders):
         return Layout(root, pairs, None)
     train, validation = ([pair for pair in pairs if folder in pair.image.parents] for folder in folders)
+    if loose := [pair.name for pair in pairs if pair.image.parent == images]:
+        logger.warning("not reading %d image(s) that are in no split's folder: %s", len(loose), first_few(loose))
     if folders[1] and folders[1].name.lower() in VALIDATION_NAMES[3:] and not any(pair.masks for pair in validation):
         validation = []  # a test set, whose masks are not public
     return Layout(root, train, validation or None)
@@ -105,22 +111,30 @@ def _pairs(root: Path, images: Path, masks: Path) -> list[Pair]:
     """A mask is in its image's subfolder, or else directly in `masks`."""
     exact: dict[tuple[str, str], list[Path]] = defaultdict(list)
     ending: dict[tuple[str, str], list[Path]] = defaultdict(list)
-    files = list_images(masks)
+    files, sources = list_images(masks), list_images(images)
+    owned = {_place_and_stem(image, images) for image in sources}  # `a_l.png` is the mask of `a_l.jpg` before `a.jpg`
     cityscapes = _cityscapes_ending(files)
     for mask in files:
-        place, stem = mask.parent.relative_to(masks).as_posix().lower(), mask.stem.lower()
+        place, stem = _place_and_stem(mask, masks)
         exact[place, stem].append(mask)
-        ending[place, stem.removesuffix(cityscapes) if cityscapes else _MASK_ENDING.sub("", stem)].append(mask)
+        if (place, stem) not in owned:
+            ending[place, stem.removesuffix(cityscapes) if cityscapes else _MASK_ENDING.sub("", stem)].append(mask)
     pairs = []
-    for image in list_images(images):
-        stems = (stem := image.stem.lower(), image.name.lower(), _IMAGE_ENDING.sub("", stem))
-        places = (image.parent.relative_to(images).as_posix().lower(), ".")
+    for image in sources:
+        place, stem = _place_and_stem(image, images)
+        places, stems = (place, "."), (stem, stem + image.suffix.lower(), _IMAGE_ENDING.sub("", stem))
         matches = (index.get((place, stem)) for place in places for stem in stems for index in (exact, ending))
         found = next(filter(None, matches), [])
         # Where case tells files apart, it also tells whose mask is whose.
         found = [mask for mask in found if mask.stem.startswith(image.stem)] or found
         pairs.append(Pair(image.relative_to(root).as_posix(), image, tuple(found)))
     return pairs
+
+
+def _place_and_stem(file: Path, folder: Path) -> tuple[str, str]:
+    """In one case, and with accents spelt one way: macOS writes them apart from their letters."""
+    place, stem = file.parent.relative_to(folder).as_posix(), file.stem
+    return unicodedata.normalize("NFC", place).lower(), unicodedata.normalize("NFC", stem).lower()
 
 
 def _cityscapes_ending(masks: Iterable[Path]) -> str | None:

@@ -77,3 +77,15 @@ def test_numbers_set_the_order():
 def test_refusals(text, cause):
     with pytest.raises(InputError, match=cause):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '#####\n# IDX -R- -G- -B- -A-- VIS MSH LABEL\n0 0 0 0 0 0 0 "Clear"\n  4 255 0 0 0.5 1 1 "liver"',
+        "#No. Label Name: R G B A\n0 Clear 0 0 0 0\n4\tliver\t255 0 0 255",
+    ],
+    ids=["ITK-SNAP", "Slicer"],
+)
+def test_the_label_files_of_volume_viewers(text):
+    assert read(text).numbered == {0: "Clear", 4: "liver"}
