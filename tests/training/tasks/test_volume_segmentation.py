@@ -130,7 +130,7 @@ def test_other_data_is_scored_whole_and_must_mean_the_same(data, run, best, cach
     assert evaluate([*scoring, "data.held_out=true"])["samples"] == 1
     assert "the checkpoint records" in refusal("eval", *scoring, "data.spacing=[2,2,2]")
     describe("other", labels={"background": 0, "bright": 1, "=dim": 4})
-    assert "'bright' is 1 in dataset.json, and 4 to the model" in refusal("eval", *scoring)
+    assert "'bright' is 1 in the data, and 4 to the model" in refusal("eval", *scoring)
     assert "has 1 channel(s), and the model takes 2" in refusal(
         "eval", *scoring[:1], f"data.root={save_cases('one')}", cache
     )

@@ -28,6 +28,8 @@ def choose_classes(root: Path, facts: DatasetFacts, surveys: Mapping[Case, Surve
     if not names.keys() - {0}:
         names = {value: str(value) for value in found if value}
         logger.info("%s names no classes; its labels hold the values %s", root, first_few(list(map(str, found))))
+    elif not facts.class_names:
+        logger.info("the classes are %s", first_few([f"{value} {name}" for value, name in names.items()]))
     names = {0: "background"} | names
     if len(names) < 2:
         raise InputError(f"the labels under {root} hold nothing but the background, 0")
@@ -51,27 +53,25 @@ def check_values(classes: Sequence[int], facts: DatasetFacts, surveys: Mapping[C
         logger.warning("voxels labelled %d, as in %s, are of no class and are ignored", value, printable(case.name))
 
 
-def check_same_meaning(classes: Mapping[int, str], facts: DatasetFacts) -> None:
+def check_same_meaning(classes: Mapping[int, str], root: Path, facts: DatasetFacts) -> None:
     """Of the classes that a model knows, in other data."""
     values = {name.casefold(): value for value, name in classes.items()}
-    for value, name in facts.class_names.items():
+    for value, name in (facts.class_names or _listed_names(root, list(classes))).items():
         if name.casefold() != classes.get(value, "").casefold() and name.casefold() in values:
-            raise InputError(f"{name!r} is {value} in dataset.json, and {values[name.casefold()]} to the model")
+            raise InputError(f"{name!r} is {value} in the data, and {values[name.casefold()]} to the model")
 
 
 def _listed_names(root: Path, found: Sequence[int]) -> dict[int, str]:
     if (listed := find_class_list(root, None)) is None:
         return {}
-    names, first = listed.names, listed.first_number
+    if listed.numbered:
+        return listed.numbered
+    names = listed.names
     # Numbers that start far from 0, as in "205 myocardium", are values if the labels hold them.
     sparse = {int(match[1]): match[2] for match in map(_NUMBERED.fullmatch, names) if match}
     if len(sparse) == len(names) and sparse.keys() & found[1:]:
         return dict(sorted(sparse.items()))
-    if not first and names[0].casefold() not in _BACKGROUND and len(names) in (len(found) - 1, found[-1]):
-        logger.info("%s does not begin with the background, so its first name is that of %d", listed.path, found[1])
+    last = found[-2] if found[-1] == 255 and 254 not in found and len(found) > 2 else found[-1]  # 255: unlabelled
+    if names[0].casefold() not in _BACKGROUND and len(names) in (len(found) - 1, last):
         names = ["background", *names]
-    numbered = dict(
-        zip(found, names, strict=True) if not first and len(names) == len(found) else enumerate(names, first)
-    )
-    # The gaps in a numbered list are named by their numbers.
-    return {value: name for value, name in numbered.items() if value in found or name != str(value)}
+    return dict(zip(found, names, strict=True) if len(names) == len(found) else enumerate(names))

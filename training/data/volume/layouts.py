@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from ....errors import InputError
 from ....media.files.listing import list_entries
 from ....media.volume.names import channel_stems, is_volume, list_volumes, stem, without_channel
-from ..problems import nothing_left
+from ..problems import first_few, nothing_left
 from ..splitting import TRAIN_NAMES, VALIDATION_NAMES, Purpose, hold_out
 from .dataset_json import DatasetFacts, Listed, read_dataset_json
 
@@ -44,8 +45,16 @@ def find_cases(root: Path, purpose: Purpose, val_fraction: float) -> Cases:
     validation, problems = (
         _from_list(facts.validation) if facts.validation else _in_split(root, ("val", "ts"), VALIDATION_NAMES)
     )
-    if not (train or unpaired or validation):
+    if not (train or unpaired) and (facts.validation or not validation):
         train, unpaired = _in_folders(_folder(root, "images"), _folder(root, *_LABEL_FOLDERS))
+    scored = {case.labels for case in validation}  # a list may pick them from the training folder
+    train = [case for case in train if case.labels not in scored]
+    if facts.training and purpose == "train":
+        listed = scored | {case.labels for case in train}
+        if others := [case.name for case in _in_split(root, ("tr",), ())[0] if case.labels not in listed]:
+            logger.warning(
+                "not reading %d volume(s) that dataset.json does not list: %s", len(others), first_few(others)
+            )
     if not (train or (validation and purpose != "train")):
         what = f"data.root {root} has no labelled volumes{' to train on' * bool(validation)}"
         raise nothing_left(what if unpaired or validation else f"{what}: it needs {_LAYOUTS}", unpaired or problems)
@@ -98,7 +107,8 @@ def _in_folders(image_folder: Path | None, label_folder: Path | None) -> tuple[l
 def _by_name(folder: Path, problems: list[str]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in list_volumes(folder):
-        if (first := files.setdefault(path.relative_to(folder).with_name(stem(path)).as_posix(), path)) != path:
+        name = path.relative_to(folder).with_name(stem(path)).as_posix()
+        if (first := files.setdefault(unicodedata.normalize("NFC", name), path)) != path:
             problems.append(f"{path} has the same name as {first}")
     return files
 
@@ -109,12 +119,12 @@ def _from_list(pairs: list[Listed]) -> tuple[list[Case], list[str]]:
     @functools.cache
     def in_folder(folder: Path) -> dict[str, Path]:
         names = list_entries(folder)[1] if folder.is_dir() else []
-        return {stem(folder / name): folder / name for name in names if is_volume(name)}
+        return {unicodedata.normalize("NFC", stem(folder / name)): folder / name for name in names if is_volume(name)}
 
     def files_of(path: Path) -> list[Path]:
         if path.is_file():
             return [path]
-        name, others = stem(path), in_folder(path.parent)
+        name, others = unicodedata.normalize("NFC", stem(path)), in_folder(path.parent)
         return [others[each] for each in ([name] if name in others else channel_stems(name, others))]
 
     problems, by_name = [], defaultdict(list)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,11 @@ class Plan:
     intensity: list[dict[str, Any]]  # for each channel its `method`, and for "ct" `low`, `high`, `mean` and `std`
     mirror_axes: list[int]  # those that training reversed
     label_values: list[int]  # of each class, in the label files
+    channel_names: list[str] = field(default_factory=list)  # if dataset.json has them
 
     @classmethod
     def recorded_in(cls, preprocessing: Mapping[str, Any]) -> "Plan":
+        preprocessing = {"channel_names": [], **preprocessing}
         if missing := [each.name for each in fields(cls) if each.name not in preprocessing]:
             raise InputError(
                 f"these weights do not record the {missing[0]} that they need; train or fine-tune them here"
@@ -50,6 +52,11 @@ class Plan:
         return [
             max(1, round(side * own / wanted)) for side, own, wanted in zip(shape, spacing, self.spacing, strict=True)
         ]
+
+    def check_channel_order(self, names: Sequence[str]) -> None:
+        own, other = ([name.casefold() for name in each] for each in (self.channel_names, names))
+        if own != other and sorted(own) == sorted(other):
+            raise InputError(f"dataset.json has the channels {list(names)}, and the model takes {self.channel_names}")
 
     def check_fits(self, name: object, channels: int, shape: Sequence[int], spacing: Sequence[float]) -> None:
         if channels != self.channels:

@@ -35,12 +35,16 @@ def choose_plan(
     budget = min(config.batch_voxels // config.batch_size, MAX_PATCH_VOXELS)
     patch = config.patch_size or choose_patch(usual.round().tolist(), spacing, budget)
     channels = surveys[0].channels
-    names = modalities if len(modalities) == channels else [""] * channels
-    intensity = [_choose_scaling(surveys, channel, name, config.intensity) for channel, name in enumerate(names)]
+    names = list(modalities) if len(modalities) == channels else []
+    if modalities and not names:
+        logger.warning("dataset.json names %d channel(s), and the volumes have %d", len(modalities), channels)
+    intensity = [
+        _choose_scaling(surveys, at, name, config.intensity) for at, name in enumerate(names or [""] * channels)
+    ]
     axes = config.mirror_axes
     if axes is None:
         axes = [] if _sides_differ(surveys, label_values) else [0]
-    plan = Plan([channels, *patch], list(spacing), intensity, sorted(set(axes)), list(label_values))
+    plan = Plan([channels, *patch], list(spacing), intensity, sorted(set(axes)), list(label_values), names)
     mirroring = " and ".join(_DIRECTIONS[axis] for axis in plan.mirror_axes) or "none"
     logger.info(
         "from %d volumes, along x, y and z:\n  data.spacing      %s mm, at which the median volume is %s\n"

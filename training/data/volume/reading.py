@@ -40,10 +40,11 @@ def read_volumes(config: VolumeData, purpose: Purpose, trained: Description | No
     problems = cases.problems + problems
     if trained:
         plan, names = Plan.recorded_in(trained.preprocessing), trained.class_names
-        check_same_meaning(dict(zip(plan.label_values, names, strict=True)), cases.facts)
+        check_same_meaning(dict(zip(plan.label_values, names, strict=True)), root, cases.facts)
+        plan.check_channel_order(cases.facts.modalities)
     else:
         seen = _usable(root, cases.train or cases.validation, surveys, problems)
-        channels = usual_channels([surveys[case] for case in seen])
+        channels = usual_channels([surveys[case] for case in seen], len(cases.facts.modalities))
         classes = choose_classes(root, cases.facts, surveys)
         typical = [surveys[case] for case in seen if surveys[case].channels == channels]
         plan, names = choose_plan(typical, list(classes), cases.facts.modalities, config), list(classes.values())

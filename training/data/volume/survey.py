@@ -64,8 +64,10 @@ def survey_cases(cases: Sequence[Case], cache: VolumeCache, show: bool) -> tuple
     return surveys, [each for each in outcomes.values() if isinstance(each, str)]
 
 
-def usual_channels(surveys: Sequence[Survey]) -> int:
-    return Counter(each.channels for each in surveys).most_common(1)[0][0]
+def usual_channels(surveys: Sequence[Survey], named: int) -> int:
+    """As many as dataset.json names, if any volume has them. A tie goes to the volumes that lack no file."""
+    counts = Counter(each.channels for each in surveys)
+    return named if named in counts else max(counts, key=lambda channels: (counts[channels], channels))
 
 
 def survey(case: Case) -> Survey:

@@ -5,6 +5,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,6 +54,9 @@ def draw(patches, count):
         ((1, 4), "background\ncore\nrim", {1: "core", 4: "rim"}),
         ((205, 500), "205 muscle\n500 blood", {205: "muscle", 500: "blood"}),
         ((1, 255), "background\nliver\ntumour\nvessel", {1: "liver", 2: "tumour", 3: "vessel"}),
+        ((255,), "0 background\n255 liver", {255: "liver"}),
+        ((1, 3), "0 background\n1 liver\n2 tumour", {1: "liver", 2: "tumour"}),
+        ((1, 2, 255), "liver\ntumour", {1: "liver", 2: "tumour"}),
     ],
 )
 def test_classes_come_from_a_list_or_from_the_labels(read, values, listed, classes):
@@ -61,6 +65,27 @@ def test_classes_come_from_a_list_or_from_the_labels(read, values, listed, class
         Path("data/classes.txt").write_text(listed)
     volumes = read()
     assert dict(zip(volumes.plan.label_values, volumes.class_names, strict=True)) == {0: "background"} | classes
+
+
+def test_other_data_must_number_its_classes_and_channels_alike(read, defaults):
+    for channel in "01":
+        describe(save_cases("data", images="images/{}_000" + channel + ".nii"), channel_names=["T1", "T2"])
+    for case in "02":  # most volumes lack a file
+        Path(f"data/images/case{case}_0001.nii").rename(f"{case}.nii")
+    with pytest.raises(InputError, match=r"has 1 channel.*takes 2"):
+        read()
+    for case in "02":
+        Path(f"{case}.nii").rename(f"data/images/case{case}_0001.nii")
+    Path("data/classes.txt").write_text("liver\ntumour")
+    volumes = read()
+    trained = SimpleNamespace(class_names=volumes.class_names, preprocessing=volumes.plan.to_dict())
+    config = replace(defaults, root="data", cache_dir="cache")
+    describe("data", channel_names=["t2", "t1"])
+    with pytest.raises(InputError, match=r"the model takes \['T1', 'T2'\]"):
+        read_volumes(config, "score", trained, False)
+    Path("data/classes.txt").write_text("tumour\nliver")
+    with pytest.raises(InputError, match="'tumour' is 1 in the data, and 2 to the model"):
+        read_volumes(config, "score", trained, False)
 
 
 def test_one_stray_value_is_ignored_and_two_are_an_error(read, caplog):

@@ -62,6 +62,23 @@ def test_a_list_may_name_the_files_as_they_were(tmp_path):
     assert len(cases.problems) == 1 and "case7.nii.gz is listed in dataset.json" in cases.problems[0]
 
 
+@pytest.mark.parametrize("ending", ["", "Tr"])
+def test_a_validation_list_takes_its_volumes_out_of_training(tmp_path, ending):
+    save_cases(tmp_path, 3, f"images{ending}/é{{}}.nii", f"labels{ending}/e\u0301{{}}.nii")  # as macOS spells it
+    describe(tmp_path, validation=[{"image": f"images{ending}/écase1.nii", "label": f"labels{ending}/écase1.nii"}])
+    cases = find_cases(tmp_path, "train", 0.1)
+    assert (names(cases.train), names(cases.validation)) == (["écase0", "écase2"], ["écase1"])
+
+
+def test_volumes_that_the_list_lacks_are_named(tmp_path, caplog):
+    save_cases(tmp_path, 3, "imagesTr/{}.nii", "labelsTr/{}.nii")
+    describe(
+        tmp_path, training=[{"image": f"./imagesTr/case{n}.nii", "label": f"./labelsTr/case{n}.nii"} for n in "01"]
+    )
+    find_cases(tmp_path, "train", 0.1)
+    assert "dataset.json does not list: case2" in caplog.text
+
+
 def test_a_root_with_too_little_says_what_it_needs(tmp_path):
     with pytest.raises(InputError, match="needs imagesTr/ beside labelsTr/"):
         find_cases(tmp_path, "train", 0.1)
