@@ -115,7 +115,8 @@ class CapturedCall:
         # A checkpoint draws its forward's random numbers again, counted from the start of that graph.
         state = self._generator.get_state()
         self._generator.set_state(self.random_state)
-        self._backward[stage].replay()
+        with self._beside_current_stream(stage) if len(self._backward) > 1 else nullcontext():
+            self._backward[stage].replay()
         self._generator.set_state(state)
         # New tensors, since the next replay overwrites the graph's and gradients may be accumulating.
         gradients = [self._gradients[place] for place in self.stages[stage]]
@@ -127,6 +128,16 @@ class CapturedCall:
         """The output, with these tensors in it."""
         remaining = iter(tensors)
         return self._structure.unflatten([next(remaining) if leaf is Tensor else leaf for leaf in self._constants])
+
+    @contextmanager
+    def _beside_current_stream(self, stage: int) -> Iterator[None]:
+        """DDP copies each gradient in a launch of its own. The next stage need not wait for those."""
+        current = torch.cuda.current_stream(self._device)
+        if stage == 0:
+            self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            yield
+        current.wait_stream(self._stream)
 
     def _rehearse(self, function: Callable[..., Any], differentiated: list[int] | None) -> None:
         """Kernels compile and libraries allocate on first use in a stream, which a capture forbids."""
