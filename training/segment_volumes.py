@@ -1,5 +1,6 @@
 """Segments NIfTI files, read and preprocessed as in evaluation."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -13,13 +14,15 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..media.plots.fonts import caption
-from ..media.volume.nifti import Grid, read_image, sides
+from ..media.volume.nifti import Grid, VolumeFile, read_image, sides
 from ..media.volume.overlays import draw_slices
 from ..models import TrainedClassifier
 from ..models.devices import usable_device
 from ..models.segmentation.volume_windows import VolumeWindows
 from .data.volume.config import MAX_PATCH_VOXELS
 from .data.volume.plan import Plan
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class VolumeSegmenter:
     def segment(self, files: Sequence[str | os.PathLike[str]]) -> Segmented:
         """Of the volume whose channels are in these files."""
         values, grid = read_image([Path(file) for file in files])
+        if not all(VolumeFile.open(Path(file)).grid.coincides_with(grid) for file in files[1:]):
+            logger.warning("the channels of %s disagree on position or direction; the first's is used", files[0])
         self.plan.check_fits(files[0], len(values), grid.shape, grid.spacing)
         image = self.plan.prepare(values, grid.spacing)
         del values

@@ -42,7 +42,7 @@ def plan_jobs(
     folder: Path | None = options.output
     if folder is None:
         raise InputError("name a folder for the masks, as in -o masks/")
-    if folder.name.lower().endswith(suffix) and not folder.is_dir():
+    if folder.name.lower().endswith((suffix, suffix.removesuffix(".gz"))) and not folder.is_dir():
         raise InputError(f"-o names the folder for the masks, and {folder} looks like a file")
     if os.path.lexists(folder) and not folder.is_dir():
         raise NotADirectoryError(f"the output {folder} is not a folder")

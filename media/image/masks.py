@@ -43,6 +43,8 @@ def read_mask(path: str | PathLike[str], by_colour: bool = False) -> NDArray[np.
         kind = "JPEG" if image.info.get("compression") in ("jpeg", "tiff_jpeg") else image.format
         if lossy := _LOSSY_FORMATS.get(kind or ""):
             raise UnreadableImage(f"{path} is {lossy}, whose compression changes class numbers; export masks as PNG")
+        if image.format == "TIFF" and _is_stack(image):
+            raise UnreadableImage(f"{path} is a stack of pages; save each as a file, or the stack as a NIfTI volume")
         if samples.stores_deep_colour(image) or image.mode not in ("1", "P", "PA", "L", "LA", "RGB", "RGBA"):
             return _deep_numbers(path, image)
         scale = _SCALED_GREYS.get(samples.raw_mode(image), 1)
@@ -68,6 +70,16 @@ def read_palette(path: str | PathLike[str]) -> list[int] | None:
         if not image.mode.startswith("P"):
             return None
         return colour_code(*np.array(image.getpalette(), np.int32).reshape(-1, 3).T).tolist()
+
+
+def _is_stack(image: Image.Image) -> bool:
+    """Smaller pages are previews."""
+    if not getattr(image, "is_animated", False):
+        return False
+    image.seek(1)
+    second = image.size
+    image.seek(0)
+    return image.size == second
 
 
 def _deep_numbers(path: str | PathLike[str], image: Image.Image) -> NDArray[np.integer]:

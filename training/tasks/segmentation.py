@@ -76,6 +76,8 @@ class Segmentation(Task):
         model, arguments = build_model(weights, checkpoint)
         saved, data = checkpoint.description if checkpoint else None, config.data
         names = saved.class_names if saved else _numbers(model.num_classes)
+        if saved:
+            _warn_of_other_coding(saved, data)
         splits = generated_splits() if data.name == GENERATED else read_folder(data, False, names)
         splits = _under_names(splits, names, data)
         preprocessing = saved.preprocessing if saved else segmenter_preprocessing(model, arguments.get("in_chans"))
@@ -194,6 +196,16 @@ def _for_training(own: dict[str, Any], splits: MaskSplits, data: MaskDataConfig)
     chosen = {"input_size": [channels, *size], "short_side": data.short_side, "window": window}
     chosen |= {"window_overlap": WINDOW_OVERLAP} | ({"colours": splits.colours} if splits.colours else {})
     return with_windows(own | chosen, data.window, data.window_overlap)
+
+
+def _warn_of_other_coding(saved: Description, data: MaskDataConfig) -> None:
+    """Other data does not inherit these settings, since its masks may be numbered otherwise."""
+    first, ignored = saved.data.get("first_label"), saved.data.get("ignore_label")
+    is_class = isinstance(ignored, str) or (ignored is not None and ignored < (first or 0) + len(saved.class_names))
+    lost = [f"data.first_label={first}"] if first and data.first_label is None else []
+    lost += [f"data.ignore_label={ignored}"] if is_class and data.ignore_label is None else []
+    if lost:
+        logger.warning("the model was trained with %s; add that if these masks are numbered alike", " ".join(lost))
 
 
 def _under_names(splits: MaskSplits, names: list[str], data: MaskDataConfig) -> MaskSplits:

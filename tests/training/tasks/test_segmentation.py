@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,9 @@ from widekernel import models
 from widekernel.cli.main import main
 from widekernel.training.data.segmentation.generated_shapes import CLASS_NAMES, draw_shapes
 from widekernel.training.engine.optimization import create_optimizer, create_schedule
-from widekernel.training.evaluate import evaluate
+from widekernel.training.evaluate import configure_scoring, evaluate
 from widekernel.training.segment import segment
+from widekernel.training.tasks.segmentation import Segmentation
 from widekernel.training.train import configure_training, train
 
 TINY = ["model=upernet", "+model.arguments.widths=[8,8,8,8]", "model.arguments.head_channels=8", *QUIET]
@@ -95,6 +97,15 @@ def test_other_data_is_matched_by_class_name(data, run, best, refusal):
     assert scores(metrics) == scores(json.loads((run / "metrics.json").read_text()))
     Path("other/classes.txt").write_text("a\nb\nc\nd")
     assert "the model has the 5 classes background" in refusal("eval", f"checkpoint={best}", "data.root=other", *QUIET)
+
+
+def test_other_data_is_told_how_training_numbered_its_masks(data, best, caplog):
+    config, checkpoint = configure_scoring({"checkpoint": best}), models.read_checkpoint(best)
+    Segmentation.set_up_scoring(replace(config, data=replace(config.data, ignore_label=None)), checkpoint)
+    assert "trained with" not in caplog.text  # 255 is no class
+    checkpoint.description.data.update(first_label=1, ignore_label="absent")
+    Segmentation.set_up_scoring(replace(config, data=replace(config.data, ignore_label=None)), checkpoint)
+    assert "trained with data.first_label=1 data.ignore_label=absent" in caplog.text
 
 
 def test_a_resumed_run_equals_an_unbroken_one(quick, run):

@@ -145,7 +145,7 @@ def test_weights_that_are_not_ours(data, run, cache, refusal):
     assert "do not record the spacing" in refusal(*predicting)
 
 
-def test_predict_takes_channels_in_any_form_and_skips_what_it_cannot_read(data, best, capsys):
+def test_predict_takes_channels_in_any_form_and_skips_what_it_cannot_read(data, best, capsys, caplog):
     files = sorted(data.glob("imagesTs/case4_*"))
     joined = nibabel.concat_images(files)
     Path("in/deep").mkdir(parents=True)
@@ -159,6 +159,10 @@ def test_predict_takes_channels_in_any_form_and_skips_what_it_cannot_read(data, 
     assert np.array_equal(voxels("masks/case4.nii.gz"), voxels("masks/deep/joined.nii.gz"))
     errors = capsys.readouterr().err
     assert "half_0000.nii.gz has 1 channel(s)" in errors and "unreadable volumes: 2" in errors
+    nibabel.save(nibabel.Nifti1Image(voxels(files[1]), np.diag([9, 9, 9, 1])), "in/half_0001.nii.gz")
+    assert main(["predict", best, "in/half_0000.nii.gz", "-o", "masks"]) == 0
+    assert "disagree on position" in caplog.text
+    assert main(["predict", best, "in/half_0000.nii.gz", "-o", "mask.nii"]) == 1
 
 
 @pytest.mark.parametrize(

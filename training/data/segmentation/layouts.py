@@ -64,6 +64,7 @@ def find_layout(root: Path) -> Layout:
     raise InputError(
         f"{root} needs images/ beside masks/, labels/ or annotations/ with image files in it, and may have train/ and "
         f"val/ above or below those; it has {first_few(inner) or 'no folders'}"
+        + (". For NIfTI volumes, use experiment=segment_volumes" if "imagesTr" in inner else "")
     )
 
 

@@ -61,6 +61,14 @@ def test_lossy_masks_are_left_out(suffix, options):
     assert ["compression changes class numbers" in each for each in read("d").unreadable] == [True]
 
 
+@pytest.mark.parametrize(("page", "usable"), [(LABELS, 1), (LABELS[::2, ::2], 2)], ids=["stack", "preview"])
+def test_a_stack_is_not_taken_for_its_first_page(page, usable):
+    write_pairs("d", masks="masks/{split}/{n}.tif")
+    save("d/masks/train/train0.tif", LABELS, save_all=True, append_images=[Image.fromarray(page)])
+    splits = read("d")
+    assert len(splits.train) == usable and (splits.train[0][1] == LABELS).all()
+
+
 def test_a_mask_goes_to_its_own_image_however_the_name_is_spelt(caplog):
     write_pairs("d")
     for name in ("train/eye", "train/eye_L", "train/café", "loose"):
