@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...ops import sepconv
+from ...ops.alignment import cuda as kernels
 from .frames import check_frames, pad_to_multiple
-from .motion import CELL, MotionEstimator, enlarge, halve, warp, zeroed
+from .motion import CELL, MotionEstimator, enlarge, for_layer, halve, warp, zeroed
 
 _TAPS = 7
 _STILL = 12 / 255  # a change, summed over the colours, at which a pixel's stillness has fallen to 1/e
@@ -84,11 +85,13 @@ def compare(pairs: Tensor, hint: Tensor, time: Tensor) -> Tensor:
     return torch.cat((first + second - 1, (second - first) * 8, hint, (time - 0.5).expand_as(hint)), 1)
 
 
-def align(pairs: Tensor, offsets: Tensor, time: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-    """The frames moved by offsets of half their size, and their comparison."""
+def align(pairs: Tensor, offsets: Tensor, time: Tensor, mode: str, layer: nn.Conv2d) -> tuple[Tensor, Tensor]:
+    """The frames moved by offsets of half their size, and their comparison for `layer`."""
+    if gpu := kernels.gpu_for_inference(pairs, offsets, time, layer.weight):
+        return kernels.warp_frames(pairs, offsets, time, mode, layer.weight.dtype, gpu)
     aligned, outside = warp(pairs, enlarge(offsets * 2, 2), mode)
     lost = outside.to(pairs.dtype)
-    return aligned, compare(aligned, lost[1::2] - lost[::2], time)
+    return aligned, for_layer(compare(aligned, lost[1::2] - lost[::2], time), layer)
 
 
 def stillness(pairs: Tensor) -> Tensor:
@@ -102,6 +105,21 @@ def filter_head(width: int) -> nn.Conv2d:
     return zeroed(nn.Conv2d(width, 4 * 2 * (2 * _TAPS + 1), 1, bias=False))
 
 
+def unpack_filters(planes: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The head's output as each frame's 2x7 taps and its votes, in the dtype of `like`."""
+    if gpu := kernels.gpu_for_inference(planes, like):
+        return kernels.unpack_filters(planes, _TAPS, gpu)
+    # A pixel shuffle and a cast in one copy.
+    shuffled = planes.unflatten(1, (2, -1, 2, 2)).permute(0, 1, 2, 5, 3, 6, 4)
+    taps, votes = (
+        part.to(like.dtype, memory_format=torch.contiguous_format, copy=True).flatten(5).flatten(3, 4).flatten(0, 1)
+        for part in shuffled.split(2 * _TAPS, 2)
+    )
+    filters = taps.unflatten(1, (2, _TAPS))
+    filters[:, :, _TAPS // 2].add_(1 - filters.sum(2))  # so they sum to one however they were rounded
+    return taps, votes
+
+
 def filter_and_blend(aligned: Tensor, hidden: Tensor, head: nn.Conv2d, time: Tensor) -> tuple[Tensor, Tensor]:
     """The blended frame, and the sum of the two votes, of which the blend takes only the difference."""
     # Centring the weights centres the filters, without a pass over 28 maps of the frame's size.
@@ -110,16 +128,9 @@ def filter_and_blend(aligned: Tensor, hidden: Tensor, head: nn.Conv2d, time: Ten
     weights = torch.cat(((tap_weights - tap_weights.mean(2, keepdim=True)).flatten(1, 2), vote_weights), 1)
     # Unlike the convolution, a matrix product turns channels-last features into the planes that `sepconv` reads.
     planes = weights.view(1, head.out_channels, -1).expand(len(hidden), -1, -1).bmm(hidden.flatten(2))
-    # A pixel shuffle and a cast in one copy.
-    shuffled = planes.unflatten(2, hidden.shape[2:]).unflatten(1, (2, -1, 2, 2)).permute(0, 1, 2, 5, 3, 6, 4)
-    taps, votes = (
-        part.to(aligned.dtype, memory_format=torch.contiguous_format, copy=True).flatten(5).flatten(3, 4).flatten(0, 1)
-        for part in shuffled.split(2 * _TAPS, 2)
-    )
     with torch.autocast(aligned.device.type, enabled=False):  # half precision would band a 10-bit frame
-        taps = taps.unflatten(1, (2, _TAPS))
-        taps[:, :, _TAPS // 2].add_(1 - taps.sum(2))  # so they sum to one however they were rounded
-        first, second = split_pairs(sepconv(F.pad(aligned, (_TAPS // 2,) * 4, mode="replicate"), *taps.unbind(1)))
+        taps, votes = unpack_filters(planes.unflatten(2, hidden.shape[2:]), aligned)
+        first, second = split_pairs(sepconv(F.pad(aligned, (_TAPS // 2,) * 4, mode="replicate"), *taps.chunk(2, 1)))
         for_first, for_second = split_pairs(votes)
         return first.lerp(second, (4 * (for_second - for_first) + time.logit()).sigmoid()), for_first + for_second
 

@@ -4,10 +4,14 @@ A motion is (N, 2, h, w): for what each cell shows at `time`, its step right and
 second. The two frames of a sample are neighbours in a batch of 2N, called `pairs`.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...ops.alignment import cuda as kernels
+from ...ops.norm.fusion import is_unobserved
 from .frames import pad_to_multiple
 
 CELL = 4  # pixels of a scale's frame to a cell of its motion
@@ -27,6 +31,31 @@ class Residual(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.second(F.leaky_relu(self.first(x), 0.1, inplace=True))
+
+
+def activated(layer: nn.Conv2d, x: Tensor, before: Tensor | None = None, after: Tensor | None = None) -> Tensor:
+    """`leaky_relu(layer(x) + before) + after`, for a layer with a bias."""
+    assert layer.bias is not None
+    gpu = kernels.gpu_for_inference(x, layer.weight, layer.bias, *(t for t in (before, after) if t is not None))
+    if gpu and is_unobserved(layer):
+        products = F.conv2d(x, layer.weight, None, layer.stride, layer.padding)
+        return kernels.add_and_activate(products, layer.bias, before, after, gpu)
+    hidden = F.leaky_relu(layer(x) if before is None else before + layer(x), 0.1, inplace=True)
+    return hidden if after is None else after + hidden
+
+
+class Stack(nn.Sequential):
+    """A convolution with a bias, its activation, and then `layers`."""
+
+    def __init__(self, first: nn.Conv2d, *layers: nn.Module) -> None:
+        super().__init__(first, nn.Identity(), *layers)  # saved weights count the activation as a layer
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        first, *layers = self
+        hidden = activated(first, input)
+        for layer in layers:
+            hidden = layer(hidden)
+        return hidden
 
 
 def zeroed(layer: nn.Conv2d) -> nn.Conv2d:
@@ -64,6 +93,18 @@ def warp(maps: Tensor, offsets: Tensor, mode: str = "bilinear") -> tuple[Tensor,
     return F.grid_sample(maps, grid.permute(0, 2, 3, 1), mode, "border", align_corners=False), outside
 
 
+def warp_features(features: Tensor, offsets: Tensor, layer: nn.Conv2d, to_compare: bool = False) -> tuple[Tensor, ...]:
+    """For `layer`, both frames' warped features side by side.
+
+    `to_compare` adds each frame's at unit length, and whether its offsets leave the map.
+    """
+    if gpu := kernels.gpu_for_inference(features, offsets):
+        return kernels.warp_features(features, offsets, gpu, to_compare)
+    warped, outside = warp(features.to(offsets.dtype, memory_format=torch.contiguous_format), offsets)
+    both = for_layer(warped.unflatten(0, (-1, 2)).flatten(1, 2), layer)
+    return (both, for_layer(F.normalize(warped, eps=1e-3), layer), outside) if to_compare else (both,)
+
+
 def correlate(first: Tensor, second: Tensor) -> Tensor:
     """The dot product of each cell of `first` with the 9x9 cells of `second` around it: (N, 81, h, w).
 
@@ -96,15 +137,13 @@ def halve(pairs: Tensor) -> Tensor:
 class MotionEstimator(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.encoder = nn.Sequential(
+        self.encoder = Stack(
             nn.Conv2d(3 * CELL**2, 64, 3, padding=1),
-            nn.LeakyReLU(0.1, inplace=True),
             nn.Conv2d(64, _FEATURES, 3, padding=1, bias=False),
             Residual(_FEATURES),
         )
-        self.refiner = nn.Sequential(
+        self.refiner = Stack(
             nn.Conv2d((2 * _SEARCH + 1) ** 2 + 2 * _FEATURES + 7, width, 1),
-            nn.LeakyReLU(0.1, inplace=True),
             *(Residual(width, dilation) for dilation in (1, 2, 4, 1)),
         )
         self.correction = zeroed(nn.Conv2d(width, 2, 3, padding=1, bias=False))
@@ -123,9 +162,9 @@ class MotionEstimator(nn.Module):
         else:  # each scale learns from its own loss
             motion = enlarge(coarser.detach() * 2, 2)[:, :, :height, :width]
 
-        planar = features.to(pairs.dtype, memory_format=torch.contiguous_format)
-        warped, outside = warp(planar, offsets_to_frames(motion, time))
-        first, second = for_layer(F.normalize(warped, eps=1e-3), self.correction).unflatten(0, (-1, 2)).unbind(1)
+        offsets = offsets_to_frames(motion, time)
+        warped, unit, outside = warp_features(features, offsets, self.correction, to_compare=True)
+        first, second = unit.unflatten(0, (-1, 2)).unbind(1)
         # Only bounded or relative forms of the motion, so that larger ones than any in training look familiar.
         hints = (
             motion.tanh(),
@@ -133,6 +172,8 @@ class MotionEstimator(nn.Module):
             outside.view(-1, 2, height, width),
             (time - 0.5).expand(-1, 1, height, width),
         )
-        evidence = (correlate(first * 4, second), warped.reshape(-1, 2 * _FEATURES, height, width), torch.cat(hints, 1))
-        hidden = self.refiner(torch.cat([for_layer(part, self.correction) for part in evidence], 1))
+        matches, known = (
+            for_layer(part, self.correction) for part in (correlate(first * 4, second), torch.cat(hints, 1))
+        )
+        hidden = self.refiner(torch.cat((matches, warped, known), 1))
         return motion + self.correction(hidden), hidden

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .aligning import AligningInterpolator, align, compare, filter_and_blend, filter_head, keep_still, stillness
-from .motion import MotionEstimator, Residual, for_layer, offsets_to_frames, warp, zeroed
+from .motion import MotionEstimator, Residual, Stack, activated, for_layer, offsets_to_frames, warp_features, zeroed
 
 _MOTION_WIDTH, _FEATURES = 128, 16
 _WIDTHS = (64, 128, 192)  # at a half, a quarter and an eighth of the frame's size
@@ -46,9 +46,8 @@ class SepConvBase(AligningInterpolator):
         width = _WIDTHS[0]
         self.motion = MotionEstimator(_MOTION_WIDTH)
         # All of these give features of half the frame's size. The encoder takes 2x2 pixels' colours and stillness.
-        self.encoder = nn.Sequential(
+        self.encoder = Stack(
             nn.Conv2d(4 * 4, 2 * _FEATURES, 3, padding=1),
-            nn.LeakyReLU(0.1, inplace=True),
             nn.Conv2d(2 * _FEATURES, _FEATURES, 3, padding=1, bias=False),
         )
         self.context = nn.ConvTranspose2d(_MOTION_WIDTH, width, 2, stride=2, bias=False)
@@ -65,13 +64,13 @@ class SepConvBase(AligningInterpolator):
 
     def synthesise(self, pairs: Tensor, time: Tensor, motion: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         still, offsets = stillness(pairs), offsets_to_frames(motion, time)
-        hidden = self.context(hidden) + self.still_view(for_layer(compare(pairs, still, time), self.still_view))
-        hidden = hidden + self.warped_features(self._warp_features(pairs, still, offsets))
-        hidden = self.aligner(F.leaky_relu(hidden, 0.1, inplace=True))
+        hidden = self.context(hidden) + self.warped_features(self._warp_features(pairs, still, offsets))
+        view = for_layer(compare(pairs, still, time), self.still_view)
+        hidden = self.aligner(activated(self.still_view, view, before=hidden))
         offsets = offsets + self.offsets(hidden).reshape(offsets.shape)
 
-        aligned, view = align(pairs, offsets, time, "bicubic")
-        hidden = self.composer(hidden + self.aligned_view(for_layer(view, self.aligned_view)))
+        aligned, view = align(pairs, offsets, time, "bicubic", self.aligned_view)
+        hidden = self.composer(hidden + self.aligned_view(view))
         frame, _ = filter_and_blend(aligned, hidden, self.filters, time)
         finish = self.finish(hidden).to(pairs.dtype, memory_format=torch.contiguous_format)
         residual, stays = F.pixel_shuffle(finish, 2).split(3, 1)
@@ -82,5 +81,4 @@ class SepConvBase(AligningInterpolator):
         """Stillness is warped with each frame, and so marks the copies of a caption that the warp has dragged along."""
         marked = torch.cat((pairs.sub(0.5).mul_(4), still[:, None].expand(-1, 2, -1, -1, -1).flatten(0, 1)), 1)
         features = self.encoder(for_layer(marked, self.warped_features, fold=2))
-        warped, _ = warp(features.to(pairs.dtype, memory_format=torch.contiguous_format), offsets)
-        return for_layer(warped.unflatten(0, (-1, 2)).flatten(1, 2), self.warped_features)
+        return warp_features(features, offsets, self.warped_features)[0]

@@ -5,12 +5,11 @@ an untrained network is a plain blend, and a trained one cannot shift the colour
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .aligning import AligningInterpolator, align, filter_and_blend, filter_head, keep_still, stillness
 from .aligning import Estimate as Estimate
-from .motion import CELL, MotionEstimator, Residual, for_layer, offsets_to_frames, zeroed
+from .motion import CELL, MotionEstimator, Residual, activated, offsets_to_frames, zeroed
 
 _MOTION_WIDTH, _FRAME_WIDTH = 96, 48
 
@@ -35,13 +34,12 @@ class SepConvLite(AligningInterpolator):
 
     def synthesise(self, pairs: Tensor, time: Tensor, motion: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         offsets = offsets_to_frames(motion, time)
-        _, view = align(pairs, offsets, time, "bilinear")
-        hidden = self.context(hidden) + self.rough_view(for_layer(view, self.rough_view))
-        hidden = self.aligner(F.leaky_relu(hidden, 0.1))
+        _, view = align(pairs, offsets, time, "bilinear", self.rough_view)
+        hidden = self.aligner(activated(self.rough_view, view, before=self.context(hidden)))
         offsets = offsets + self.offsets(hidden).reshape(offsets.shape)
 
-        aligned, view = align(pairs, offsets, time, "bicubic")
-        hidden = self.composer(hidden + F.leaky_relu(self.aligned_view(for_layer(view, self.aligned_view)), 0.1))
+        aligned, view = align(pairs, offsets, time, "bicubic", self.aligned_view)
+        hidden = self.composer(activated(self.aligned_view, view, after=hidden))
         frame, votes = filter_and_blend(aligned, hidden, self.filters, time)
         # The votes' sum says where still pixels stay. In weights from release 0.1.0 it is zero: no gradient reached it.
         return keep_still(frame, pairs, time, (4 * votes).tanh() * stillness(pairs)), offsets

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from trials.alignment_trials import ALIGNMENT
 from trials.dcnv4_trials import DCNV4
 from trials.norm_trials import NORM, SUMS
 from trials.sepconv_trials import SEPCONV
@@ -17,7 +18,7 @@ from widekernel import ops
 from widekernel.ops.runtime import nvrtc
 
 OPS = Path(ops.__file__).parent
-ON_BOTH = TUNED + SEPCONV + DCNV4 + NORM + SUMS
+ON_BOTH = TUNED + SEPCONV + DCNV4 + NORM + SUMS + ALIGNMENT
 ARCHITECTURES = (80, 90, 100, 120)
 
 

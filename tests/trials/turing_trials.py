@@ -4,7 +4,7 @@ from depthwise_cases import Case
 from emulator import GPUS
 from torch import float16, float32, float64
 
-from . import dcnv4_trials, norm_trials, sepconv_trials
+from . import alignment_trials, dcnv4_trials, norm_trials, sepconv_trials
 from .trial import Trial
 
 T4 = GPUS[75]
@@ -36,4 +36,4 @@ NORM = [
     ]
 ]
 SUMS = [norm_trials.SumTrial((3, 24, 31, 9), float16, True, T4)]
-TURING = DEPTHWISE + SEPCONV + DCNV4 + NORM + SUMS
+TURING = DEPTHWISE + SEPCONV + DCNV4 + NORM + SUMS + alignment_trials.HALF
