@@ -22,7 +22,25 @@ POOL_SIZES = (1, 2, 3, 6)
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
     """In the input's dtype. A GPU's autocast resizes in fp32, which would widen all that follows."""
+    if x.is_cuda and x.requires_grad and not torch_internals.is_exporting():
+        return resize_by_products(x, size)
     return F.interpolate(x, tuple(size), mode="bilinear").to(x.dtype)
+
+
+def resize_by_products(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear, as a matrix product for each axis. PyTorch's gradient uses atomics, and takes a third of a step."""
+    with torch.autocast(x.device.type, enabled=False):
+        exact = torch.promote_types(x.dtype, torch.float32)
+        rows, columns = (
+            F.interpolate(torch.eye(old, dtype=exact, device=x.device)[None], new, mode="linear").mT.to(x.dtype)
+            for old, new in zip(x.shape[2:], size, strict=True)
+        )
+        if not x.is_contiguous(memory_format=torch.channels_last):
+            return rows[0] @ (x @ columns[0].T)
+        batch, channels, height, width = x.shape
+        wide = columns.expand(batch * height, -1, -1).bmm(x.permute(0, 2, 3, 1).reshape(-1, width, channels))
+        tall = rows.expand(batch, -1, -1).bmm(wide.view(batch, height, size[1] * channels))
+        return tall.view(batch, *size, channels).permute(0, 3, 1, 2)
 
 
 class CellAverage(nn.AdaptiveAvgPool2d):
@@ -165,7 +183,9 @@ class UPerNet(nn.Module):
         maps = self.forward_features(padded)
 
         def at_input_size(head: nn.Module) -> Tensor:
-            logits = F.interpolate(head(maps), padded.shape[2:], mode="bilinear")
+            logits = head(maps)
+            is_widened = logits.is_cuda and torch.is_autocast_enabled("cuda")  # as autocast itself resizes
+            logits = resize(logits.float().contiguous() if is_widened else logits, padded.shape[2:])
             return logits if padded is x else crop(logits, x.shape[2:])
 
         if not self.training or self.auxiliary_head is None:

@@ -14,7 +14,7 @@ from timm.optim import param_groups_layer_decay
 from widekernel import models, ops
 from widekernel.errors import InputError, UserError
 from widekernel.models.deploy.folding import count_norms
-from widekernel.models.segmentation.upernet import CellAverage
+from widekernel.models.segmentation.upernet import CellAverage, resize_by_products
 
 REFERENCE = Path(__file__).parents[2] / "reference" / "models"
 OURS = ["replknet_nano", "unireplknet_mini", "slak_nano", "flash_internimage_nano"]
@@ -210,3 +210,12 @@ def test_layer_decay_leaves_the_heads_and_the_output_norms_at_the_full_rate():
 def test_bad_requests_are_named(name, arguments, cause):
     with pytest.raises(UserError, match=cause):
         models.create_model(name, **arguments)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("old", "new"), [((1, 1), (5, 4)), ((3, 6), (11, 11)), ((6, 6), (2, 3)), ((4, 5), (64, 80))])
+def test_resizing_by_products_is_bilinear(old, new, layout, device):
+    x = torch.randn(2, 3, *old, dtype=torch.float64, device=device).to(memory_format=layout).requires_grad_()
+    got, want = resize_by_products(x, new), F.interpolate(x, new, mode="bilinear")
+    upstream = torch.randn_like(want)
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, x, upstream)) for each in (got, want)))
