@@ -19,6 +19,7 @@ PATHS = {
     "cudnn_enabled": "_C._get_cudnn_enabled",
     "dispatch_mode_count": "_C._len_torch_dispatch_stack",
     "dynamo_config": "_dynamo.config",
+    "foreach_copy_": "_foreach_copy_",
     "foreach_lerp_": "_foreach_lerp_",
     "foreach_mul": "_foreach_mul",
     "has_storage": "_C._has_storage",

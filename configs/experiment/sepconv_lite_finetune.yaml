@@ -5,10 +5,11 @@ defaults:
   - _self_
 
 model:
-  name: sepconv_lite
+  name: sepconv_lite.v1
   pretrained: true
 optimizer:
-  lr: 4.0e-4
-  weight_decay: 0.01
+  lr: 5.0e-4
+  weight_decay: 0.05
 trainer:
-  max_epochs: 16
+  max_epochs: 4
+  compile: false

@@ -11,7 +11,7 @@ gradient_clip_val: null  # the largest norm of all gradients together
 sync_batchnorm: false  # take BatchNorm's statistics over all GPUs
 channels_last: null  # give the model its input in that memory format; null: where it is faster
 cuda_graph: null  # replay each step as one CUDA graph; null: for our own models on GPUs
-compile: false  # torch.compile a classifier's step, which takes minutes at the start
+compile: false  # torch.compile the step, which takes minutes at the start
 deterministic: false  # repeat bit for bit on a GPU too
 log_every_n_steps: 10  # also how often the host waits for the device, to check the loss
 check_val_every_n_epoch: 1  # the last epoch is always validated

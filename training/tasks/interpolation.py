@@ -70,12 +70,20 @@ class Objective(nn.Module):
                 frames, time = torch.cat((made.frames, frames)), torch.cat((made.time, time))
             if self.overlays is not None:
                 frames = add_overlays(frames, self.overlays, hard, rng)
+        return self.loss(frames, time, made.motion if generated else None)
+
+    def loss(self, frames: Tensor, time: Tensor, motion: Tensor | None) -> Tensor:
+        """`motion` is that of the first samples."""
         first, middle, second = frames.unbind(1)
         if not isinstance(self.model, AligningInterpolator):
             return _pixel_loss(self.model(first, second), middle)
         estimate = self.model.estimate(first, second, time)
         loss = _pixel_loss(estimate.frame, middle)
-        return loss + _MOTION_WEIGHT * _motion_loss(estimate.motions, made.motion) if generated else loss
+        return loss if motion is None else loss + _MOTION_WEIGHT * _motion_loss(estimate.motions, motion)
+
+    def compile(self, *arguments: Any, **options: Any) -> None:
+        """All but the generator, whose complex numbers the compiler has no code for."""
+        self.loss = torch.compile(self.loss, *arguments, **options)  # type: ignore[method-assign]
 
 
 def _pixel_loss(made: Tensor, truth: Tensor) -> Tensor:
@@ -104,8 +112,6 @@ class Interpolation(Task):
     def set_up_training(cls, config: TrainConfig, checkpoint: Checkpoint | None) -> Setup:
         if config.augmentation:
             raise InputError("the augmentation settings are for classifiers; an interpolator's data has its own")
-        if config.trainer.compile:
-            raise InputError("trainer.compile=true is for classifiers")
         return cls._set_up(config, checkpoint, "train")
 
     @classmethod
@@ -151,7 +157,7 @@ class Interpolation(Task):
             data = self.config.data
             objective = Objective(self.model, self._textures, data.extra_generated, data.hard_cases, self._overlays)
             graph = uses_graph(self.config, self.device, by_default=True)
-            self.fast_loss = FastLoss(objective, self.config.data.batch_size, graph, compile=False)
+            self.fast_loss = FastLoss(objective, self.config.data.batch_size, graph, self.config.trainer.compile)
         return self.fast_loss(batch)
 
     def on_train_end(self) -> None:

@@ -23,6 +23,7 @@ from ..data.custom import build_tensor_dataset
 from ..engine.loaders import Batch, Loaders, Samples
 from ..engine.optimization import create_optimizer, create_schedule
 from ..engine.ranks import gather
+from ..engine.replayed_optimizer import ReplayedStep
 from ..engine.run_folder import RunFolder
 from ..engine.speed import FastLoss, suits_graph, uses_channels_last, uses_graph
 from .registry import DEFINED
@@ -161,6 +162,8 @@ class Task(LightningModule):
         # Under fp16's loss scaling, a fused optimizer's gradients are still scaled when they would be clipped.
         may_fuse = self.device.type == "cuda" and self.trainer.precision != "16-mixed"
         optimizer = create_optimizer(self.model, self.config.optimizer, may_fuse)
+        if may_fuse and self.config.optimizer.name in ("muon", "nmuon") and limits.cuda_graph is not False:
+            optimizer.step = ReplayedStep(optimizer)  # type: ignore[method-assign]
         steps_per_epoch = math.ceil(self.loaders.batches_per_epoch / limits.accumulate_grad_batches)
         steps = limits.max_epochs * steps_per_epoch if limits.max_epochs > 0 else limits.max_steps
         # Not given to Lightning, which would restore the old length into a resumed run that was given more epochs.
