@@ -20,7 +20,7 @@ def test_follows_the_plain_optimizer_through_rates_a_reload_and_a_frozen_weight(
         gradients = [torch.randn_like(weight) for weight in start.parameters()]
         for model, optimizer in zip(models, optimizers, strict=True):
             if index == 3:
-                optimizer.load_state_dict(copy.deepcopy(plain.state_dict()))
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
             for place, (weight, gradient) in enumerate(zip(model.parameters(), gradients, strict=True)):
                 weight.grad = None if index >= 6 and place == 0 else gradient.clone()
             for group in optimizer.param_groups:
