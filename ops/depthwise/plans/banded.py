@@ -1,6 +1,5 @@
 """Launches of the tensor-core kernels, for a given tiling. kernels/patch.cuh explains the terms."""
 
-from functools import cached_property
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -65,17 +64,34 @@ class Patches:
         self.channel_groups = ceil_div(geometry.channels, tiling.channels)
         self.in_plane = self.in_units * (16 * core.in_tiles * core.rows | 16)
         self.out_plane = self.out_units * (8 * core.tiles * core.rows * (2 if core.shifts else dtype.itemsize) | 16)
+        self._table_bytes = 0 if core.shifts else self._count_table_bytes()
+        self.tasks = self._count_tasks()
+        self.shared_bytes = self._count_shared_bytes()
 
-    def retiled(self, **changes: int) -> "Patches":
-        return Patches(self.geometry, self.dtype, self.core, self.tiling._replace(**changes))
+    def with_crew(self, warps: int, lookahead: int, slices: int = 1, movers: int = 0) -> "Patches":
+        """The same patches, in one split."""
+        other = self._copy(Tiling(*self.tiling[:4], warps, lookahead, 1, slices, 1, movers))
+        other.tasks = other._count_tasks()
+        other.shared_bytes = other._count_shared_bytes()
+        return other
+
+    def with_splits(self, splits: int, rounds: int = 1) -> "Patches":
+        tiling = self.tiling
+        return self._copy(Tiling(*tiling[:6], splits, tiling.slices, rounds, tiling.movers))
+
+    def _copy(self, tiling: Tiling) -> "Patches":
+        """Works nothing out again, since the search for a plan makes hundreds."""
+        other = object.__new__(Patches)
+        other.__dict__ = vars(self).copy()
+        other.tiling = tiling
+        return other
 
     def vector(self, size: Sizes) -> int:
         """Elements per access to a tensor of this size."""
         run = gcd(self.geometry.channels, self.tiling.channels) if self.geometry.channels_last else size[2]
         return gcd(run, 16 // self.dtype.itemsize)
 
-    @cached_property
-    def shared_bytes(self) -> int:
+    def _count_shared_bytes(self) -> int:
         core, tiling = self.core, self.tiling
         zeros = (16 * core.in_tiles * max(4, core.rows) + 255) // 128 * 128
         buffers = (1 + (tiling.lookahead and self.copies_directly)) * tiling.channels * self.parts
@@ -105,8 +121,7 @@ class Patches:
     def shift_groups(self) -> int:
         return ceil_div(self.geometry.kernel[1] + 1, self.core.shifts)
 
-    @cached_property
-    def tasks(self) -> int:
+    def _count_tasks(self) -> int:
         """What the warps of a block divide among them."""
         if self.core.shifts:
             return self.tiling.channels * self.geometry.kernel[0] * self.shift_groups * self.tiling.slices
@@ -121,8 +136,7 @@ class Patches:
         core = self.core
         return 8 * core.band_tiles + (0 if core.halo or max(core.left, core.right) < core.tiles - 1 else 6)
 
-    @property
-    def _table_bytes(self) -> int:
+    def _count_table_bytes(self) -> int:
         frames, height, _ = self.geometry.kernel
         return _round_up(4 * ((self.tiling.channels * frames * (height + 2) + 2) * self._table_pitch + 6))
 

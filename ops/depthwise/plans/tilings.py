@@ -19,9 +19,10 @@ def best_patches(geometry: Geometry, dtype: torch.dtype, core: Core, properties:
 
     def promise(box: Patches) -> float:
         most = core.max_threads // 32
-        warps = max(2, most // resident_blocks(box.retiled(warps=2), properties) // 2 * 2)
-        trial = box.retiled(warps=warps, slices=_slices(box, warps), lookahead=geometry.channels_last)
-        return estimate(trial.retiled(splits=_splits(trial, properties, 1)), properties)
+        warps = max(2, most // resident_blocks(box, properties) // 2 * 2)
+        trial = box.with_crew(warps, geometry.channels_last, _slices(box, warps))
+        room = properties.multiprocessors * resident_blocks(trial, properties)
+        return estimate(trial.with_splits(_splits(trial, room)), properties)
 
     finalists = sorted(_boxes(geometry, dtype, core, properties), key=promise)[:_FINALISTS]
     return min(_tilings(finalists, properties), key=lambda patches: estimate(patches, properties), default=None)
@@ -36,21 +37,18 @@ def _tilings(boxes: list[Patches], properties: GpuProperties) -> Iterator[Patche
         for patches in _crews(box):
             if patches.shared_bytes > properties.shared_bytes:
                 continue
-            lookahead, room = (
-                patches.tiling.lookahead,
-                properties.multiprocessors * resident_blocks(patches, properties),
-            )
-            for splits in sorted({_splits(patches, properties, waves) for waves in (0.5, 1, 2, 4)}):
+            lookahead = patches.tiling.lookahead
+            room = properties.multiprocessors * resident_blocks(patches, properties)
+            for splits in sorted({_splits(patches, blocks) for blocks in (room // 2, room, 2 * room, 4 * room)}):
                 if splits < patches.count or not lookahead:
-                    yield patches.retiled(splits=splits)
+                    yield patches.with_splits(splits)
                 rounds = ceil_div(patches.channel_groups * splits, room)
                 if lookahead and rounds > 1:
-                    yield patches.retiled(splits=splits, rounds=rounds)
+                    yield patches.with_splits(splits, rounds)
 
 
-def _splits(patches: Patches, properties: GpuProperties, waves: float) -> int:
-    """Enough even splits to fill the GPU so many times."""
-    blocks = int(waves * properties.multiprocessors * resident_blocks(patches, properties))
+def _splits(patches: Patches, blocks: int) -> int:
+    """Enough even splits to make about so many blocks."""
     turns = ceil_div(patches.count, max(1, blocks // patches.channel_groups))
     return min(ceil_div(patches.count, turns), MOST_SPLITS)
 
@@ -92,7 +90,7 @@ def _crews(box: Patches) -> Iterator[Patches]:
         if warps > max(4, 2 * box.tasks * slices):
             continue
         for lookahead in range(1 + can_look_ahead):
-            yield box.retiled(warps=warps, lookahead=lookahead, slices=slices)
+            yield box.with_crew(warps, lookahead, slices)
         for movers in (2, 4, 8) if channels_last and not box.core.shifts else ():
             if 2 * movers <= warps:
-                yield box.retiled(warps=warps, lookahead=1, movers=movers)
+                yield box.with_crew(warps, lookahead=1, movers=movers)
