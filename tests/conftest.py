@@ -1,5 +1,7 @@
 import gc
 import os
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,15 +16,59 @@ def pytest_configure(config):
         torch.set_num_threads(threads)
 
 
+@pytest.hookimpl(tryfirst=True)  # before the workers start
 def pytest_sessionstart():
     """Imports and tracing make millions of objects, which the collector would walk again and again."""
     if not torch.cuda.is_available():  # garbage would hold on to a GPU's memory for longer
         gc.set_threshold(20_000, 5, 5)
+        folders = os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a tracer would look for NVIDIA's driver at every operation
 
 
 def pytest_collection_finish():
     if not torch.cuda.is_available():
         gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_survivors():
+    """What outlives a file's tests is caches and late imports."""
+    yield
+    if not torch.cuda.is_available():
+        gc.collect()
+        gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def remembered_results():
+    from remembering import remember_results
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        remember_results(monkeypatch)
+        yield
+
+
+def _call_with_room(function, /, **arguments):
+    __tracebackhide__ = True
+    return function(**arguments)
+
+
+_call_with_room.__code__ = _call_with_room.__code__.replace(co_stacksize=2**16)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """CPython maps and unmaps memory whenever its frames cross a multiple of 16 KB, as tracers' do all the time.
+
+    One huge frame makes it map a piece with room for all further ones.
+    """
+    function = pyfuncitem.obj
+    pyfuncitem.obj = partial(_call_with_room, function)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = function
 
 
 def pytest_collection_modifyitems(items):

@@ -39,8 +39,9 @@ def weights(run, name="last"):
 
 
 def assert_same_run(run, other):
+    last, others_last = saved(run), saved(other)
     for key in ("state_dict", "state_dict_ema"):
-        torch.testing.assert_close(saved(run).get(key), saved(other).get(key), rtol=0, atol=0)
+        torch.testing.assert_close(last.get(key), others_last.get(key), rtol=0, atol=0)
     torch.testing.assert_close(weights(run, "best"), weights(other, "best"), rtol=0, atol=0)
 
 

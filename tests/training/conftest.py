@@ -15,6 +15,11 @@ from widekernel.training.data.image.fashion_mnist import SAMPLE_FOLDER
 from widekernel.training.tasks.registry import DEFINED
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _remembering(remembered_results):
+    pass
+
+
 @pytest.fixture(scope="session")
 def write_data():
     """Writes the first few images of the bundled sample to a folder."""
