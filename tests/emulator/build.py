@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from widekernel.ops.runtime import plan
+from widekernel.ops.runtime import plan, sources
 
 HERE = Path(__file__).resolve().parent
 CACHE = HERE.parents[1] / "build" / "emulator"
@@ -47,7 +47,8 @@ class EmulatorError(Exception):
 @functools.cache
 def runtime_library() -> Path:
     text = "".join(f'#include "{source}"\n' for source in sorted((HERE / "runtime").glob("*.cpp")))
-    return _build("runtime", text, RUNTIME_FLAGS, [])
+    files = [path.read_bytes() for folder in ("include", "runtime") for path in sorted((HERE / folder).iterdir())]
+    return _build("runtime", text, files, RUNTIME_FLAGS, [])
 
 
 @functools.cache
@@ -63,20 +64,21 @@ def kernel_library(variant: plan.Variant) -> Path:
     # Our folder comes first, so that our ptx.cuh shadows the real one.
     folders = [HERE / "include", source.parent, Path(plan.__file__).resolve().parent / "include"]
     flags = [*KERNEL_FLAGS, *(f"-I{folder}" for folder in folders)]
+    roots = source, HERE / "include" / "cuda_builtins.h", HERE / "include" / "signature.h"
+    files = [content for root in roots for content in sources.with_headers(root, folders).values()]
     # The runtime has the sanitizer's handlers, so the compiler's own library stays out.
-    return _build(source.stem, "\n".join(lines), flags, ["-nostdlib", str(runtime_library()), "-lgcc"])
+    return _build(source.stem, "\n".join(lines), files, flags, ["-nostdlib", str(runtime_library()), "-lgcc"])
 
 
-def _build(name: str, text: str, flags: list[str], libraries: list[str]) -> Path:
-    # Preprocessed text covers every header, whichever the source includes.
-    expanded = _run_compiler([*flags, "-fno-working-directory", "-E", "-x", "c++", "-"], text)
-    key = hashlib.sha256(repr((_compiler_version(), flags, libraries, expanded)).encode()).hexdigest()
+def _build(name: str, text: str, files: list[bytes], flags: list[str], libraries: list[str]) -> Path:
+    """`files` holds the contents of all that `text` includes, other than the compiler's own headers."""
+    key = hashlib.sha256(repr((_compiler_version(), text, files, flags, libraries)).encode()).hexdigest()
     library = CACHE / f"{name}-{key[:20]}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            source, output = Path(folder, f"{name}.ii"), Path(folder, library.name)
-            source.write_text(expanded)
+            source, output = Path(folder, f"{name}.cpp"), Path(folder, library.name)
+            source.write_text(text)
             _run_compiler([*flags, "-pipe", "-shared", str(source), *libraries, "-o", str(output)])
             output.replace(library)
     return library
@@ -87,9 +89,9 @@ def _compiler_version() -> str:
     return _run_compiler(["--version"])
 
 
-def _run_compiler(arguments: list[str], text: str = "") -> str:
+def _run_compiler(arguments: list[str]) -> str:
     try:
-        result = subprocess.run([COMPILER, *arguments], input=text, capture_output=True, text=True)
+        result = subprocess.run([COMPILER, *arguments], capture_output=True, text=True)
     except FileNotFoundError:
         raise EmulatorError(f"the emulator needs a C++ compiler, and {COMPILER} was not found") from None
     if result.returncode:
