@@ -13,6 +13,7 @@ from monai.networks.blocks import mednext_block
 from timm.layers.grn import GlobalResponseNorm
 from torch import fx, nn
 from torch.nn.utils import parametrize
+from torchvision.models import mobilenetv3, resnet
 from torchvision.ops import Conv2dNormActivation
 from widekernel import ops
 from widekernel.ops.norm import module
@@ -32,11 +33,16 @@ LAYERS = {
     "GlobalResponseNorm": (lambda: GlobalResponseNorm(8, channels_last=False), "global_response_norm"),
     "Conv2dNormActivation": (lambda: Conv2dNormActivation(8, 8), "batch_norm"),
 }
+# With and without an expansion, a gate and a shortcut, and with both activations.
+MOBILENET_BLOCKS = [
+    mobilenetv3.InvertedResidualConfig(*settings, dilation=1, width_mult=1)
+    for settings in [(16, 3, 16, 16, True, "RE", 2), (16, 3, 72, 16, False, "RE", 1), (16, 5, 96, 40, True, "HS", 2)]
+]
 SMALL_MODELS = {
     "convnext": lambda: timm.create_model("test_convnext", depths=(1, 1, 1, 1), dims=(8,) * 4, drop_path_rate=0.5),
     "efficientnet": lambda: timm.create_model("test_efficientnet"),
-    "resnet": lambda: torchvision.models.resnet18(),
-    "mobilenet": lambda: torchvision.models.mobilenet_v3_small(),
+    "resnet": lambda: resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1]),
+    "mobilenet": lambda: mobilenetv3.MobileNetV3(MOBILENET_BLOCKS, last_channel=8),
 }
 
 
