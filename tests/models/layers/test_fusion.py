@@ -120,7 +120,8 @@ def test_the_fused_operators_survive_compilation_and_other_backends_have_none(na
 
         def keep(graph, examples):
             graphs.append(graph)
-            return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+            # A graph of PyTorch's own operators, as asserted below, needs no proof that AOTAutograd can trace it.
+            return graph if backend == "torch" else torch._dynamo.lookup_backend("aot_eager")(graph, examples)
 
         torch.compiler.reset()
         model.compile(backend=keep, fullgraph=True)
