@@ -43,7 +43,7 @@ def quick(write_data, tmp_path_factory):
         f"data.root={write_data(tmp_path_factory.mktemp('data'))}",
         "data.image_size=32",
         "data.batch_size=8",
-        "+model.arguments.widths=[8,8,8,8]",
+        "+model.arguments={widths:[8,8,8,8],depths:[1,0,0,1]}",
         "trainer.max_epochs=1",
         "trainer.accelerator=cpu",
         "trainer.log_every_n_steps=1",

@@ -244,7 +244,7 @@ def test_awkward_paths(quick, write_data, tmp_path):
 
 
 def test_starting_from_other_weights_is_reported_in_the_log(quick):
-    source = models.create_model("replknet_nano", widths=(8, 8, 8, 8))
+    source = models.create_model("replknet_nano", widths=(8, 8, 8, 8), depths=(1, 0, 0, 1))
     source.reparameterize()
     torch.save({"model": source.state_dict()}, "official.pth")
     settings = ["model.checkpoint=official.pth", "+model.arguments.in_chans=1", "optimizer.lr=1e-9", "output_dir=run"]
@@ -257,7 +257,8 @@ def test_starting_from_other_weights_is_reported_in_the_log(quick):
 
 
 def test_another_variant_trains(quick):
-    train([*quick, "model.name=replknet_31b", "trainer.max_steps=1", "output_dir=run"])
+    narrow = "+model.arguments={widths:[8,8,8,8]}"  # in place of the quick run's, which also sets the depths
+    train([*quick, narrow, "model.name=replknet_31b", "trainer.max_steps=1", "output_dir=run"])
     assert len(models.load_model("run/checkpoints/best.ckpt").stages[2].blocks) == 36
 
 

@@ -60,7 +60,7 @@ def test_only_whole_batches_are_compiled(quick, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=recording, **options))
-    small = ["+model.arguments.widths=[8]", "+model.arguments.depths=[1]", "+model.arguments.kernel_sizes=[7]"]
+    small = ["+model.arguments={widths:[8],depths:[1],kernel_sizes:[7]}"]
     for compiled in (True, False):
         train([*quick, *small, "data.batch_size=10", f"trainer.compile={compiled}", f"output_dir={compiled}"])
     assert batches == [10]  # of 10, 10 and 4
