@@ -212,7 +212,11 @@ def _parser() -> Parser:
     add("--ignore-cuts", action="store_true", help="interpolate across hard cuts too, instead of holding the frame")
 
     add = parser.add_argument_group("model").add_argument
-    add("--model", help="sepconv_lite (the default), or for non-commercial use sepconv, sepconv.lf or sepconv_plus")
+    add(
+        "--model",
+        help="sepconv_lite (the default), the larger sepconv_base, "
+        "or for non-commercial use sepconv, sepconv.lf or sepconv_plus",
+    )
     add("--checkpoint", metavar="FILE", help="weights from a training run, or with --model the authors' file")
     add("--tile", type=positive_count, metavar="PIXELS", help="the tiles' side; default: tiles if memory is short")
 

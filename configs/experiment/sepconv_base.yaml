@@ -25,7 +25,7 @@ optimizer:
   schedule: poly
   warmup_fraction: 0.02
 trainer:
-  max_epochs: 12
+  max_epochs: 6
   compile: true
   check_val_every_n_epoch: 1000  # so the last weights are kept
   log_every_n_steps: 100

@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of the bundled sepconv_lite weights. It needs a GPU, data.root and data.pictures.
+# The recipe of sepconv_lite.v1. It needs a GPU, data.root and data.pictures.
 defaults:
   - override /model: sepconv
   - override /data: videos

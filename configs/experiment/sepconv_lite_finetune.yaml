@@ -1,5 +1,5 @@
 # @package _global_
-# Continues the bundled sepconv_lite on the samples of sepconv_base. It needs a GPU, data.root and data.pictures.
+# Makes sepconv_lite.v2 from v1, on the samples of sepconv_base. It needs a GPU, data.root and data.pictures.
 defaults:
   - sepconv_base
   - _self_
@@ -11,5 +11,5 @@ optimizer:
   lr: 5.0e-4
   weight_decay: 0.05
 trainer:
-  max_epochs: 4
+  max_epochs: 3
   compile: false

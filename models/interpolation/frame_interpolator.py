@@ -69,7 +69,7 @@ class FrameInterpolator:
         self.tile_used: int | None = None
         self._range_checked = False
         self._any_time = getattr(network, "any_time", False)
-        # Only our network is made for fp16 and for graphs. The authors' were published in fp32.
+        # Only our networks are made for fp16 and for graphs. The authors' were published in fp32.
         self.replay = Replay(self.model.half()) if self._any_time and self.device.type == "cuda" else None
         bytes_per_pixel = INTERPOLATORS[get_arch_name(self.name)].bytes_per_pixel
         affordable = memory.free_bytes(self.device) * _MEMORY_FRACTION / bytes_per_pixel

@@ -11,13 +11,15 @@ import torch
 from timm.models import get_arch_name
 from torch import nn
 
-from ...errors import InputError, UnavailableError
+from ...errors import InputError
 from ..checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ..checkpoints.download import load_from_url
 from ..checkpoints.loading import load_weights, try_layouts
 from . import sepconv, sepconv_base, sepconv_lite, sepconv_plus
 
 logger = logging.getLogger(__name__)
+
+_BUNDLED = Path(__file__).parents[1] / "weights"
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,16 @@ class Interpolator:
 INTERPOLATORS = {
     "sepconv_lite": Interpolator(
         sepconv_lite.SepConvLite,
-        weights={"v1": Path(__file__).parents[1] / "weights" / "sepconv_lite.safetensors"},
+        weights={"v2": _BUNDLED / "sepconv_lite.safetensors", "v1": _BUNDLED / "sepconv_lite.v1.safetensors"},
         bytes_per_pixel=1000,
         license="Apache-2.0",
     ),
-    "sepconv_base": Interpolator(sepconv_base.SepConvBase, weights={}, bytes_per_pixel=1200, license="Apache-2.0"),
+    "sepconv_base": Interpolator(
+        sepconv_base.SepConvBase,
+        weights={"v1": _BUNDLED / "sepconv_base.safetensors"},
+        bytes_per_pixel=1200,
+        license="Apache-2.0",
+    ),
     "sepconv": Interpolator(
         sepconv.SepConv,
         weights={
@@ -73,14 +80,9 @@ def create_interpolator(
 ) -> nn.Module:
     architecture, _, tag = name.partition(".")
     entry = INTERPOLATORS[architecture]
-    tag = tag or next(iter(entry.weights), "")
-    if tag and tag not in entry.weights:
-        raise InputError(f"unknown weights {tag!r} for {architecture}; it has {', '.join(entry.weights) or 'none'}")
-    if pretrained and not (tag or checkpoint):
-        raise UnavailableError(
-            f"{architecture} has no pretrained weights; train it with experiment={architecture}, "
-            "then pass checkpoint=FILE"
-        )
+    tag = tag or next(iter(entry.weights))
+    if tag not in entry.weights:
+        raise InputError(f"unknown weights {tag!r} for {architecture}; it has {', '.join(entry.weights)}")
     arguments = {
         **(checkpoint.arguments_for(name) if checkpoint else {}),
         **{key: value for key, value in kwargs.items() if value is not None},
@@ -88,7 +90,7 @@ def create_interpolator(
     if unknown := sorted(arguments.keys() - inspect.signature(entry.network).parameters.keys()):
         raise TypeError(f"{architecture} is a frame interpolator and takes no {', '.join(unknown)}")
 
-    source = entry.weights.get(tag, "")
+    source = entry.weights[tag]
     model: Any = entry.network(**arguments).to(device=device, dtype=dtype)
     model.pretrained_cfg = {
         "architecture": architecture,

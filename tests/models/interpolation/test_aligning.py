@@ -1,7 +1,9 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from widekernel import models, ops
 from widekernel.models.interpolation.aligning import filter_and_blend, filter_head
+from widekernel.models.interpolation.motion import correlate
 
 
 def test_filters_are_the_centred_output_of_the_head_plus_the_identity():
@@ -23,7 +25,7 @@ def test_filters_are_the_centred_output_of_the_head_plus_the_identity():
 
 
 def test_the_votes_sum_keeps_still_pixels_and_no_others():
-    model = models.create_model("sepconv_lite", pretrained=True).requires_grad_(False)
+    model = models.create_model("sepconv_lite.v1", pretrained=True).requires_grad_(False)
     scene = F.interpolate(torch.rand(1, 3, 12, 24), scale_factor=6, mode="bilinear") / 2
     first, second = scene[..., :128].clone(), scene[..., 16:].clone()
     first[..., 20:50, 60:62] = second[..., 20:50, 60:62] = 1
@@ -37,3 +39,20 @@ def test_the_votes_sum_keeps_still_pixels_and_no_others():
     kept = model(first, second)
     assert torn[..., 20:50, 60:62].mean() < 0.9 and kept[..., 20:50, 60:62].min() > 0.999
     assert ((kept - ungated).abs() * ((first - second).abs().sum(1) > 0.3)).max() < 2e-3
+
+
+@pytest.mark.parametrize("name", ["sepconv_lite", "sepconv_base"])
+@pytest.mark.parametrize("shape", [(3, 3, 21, 30), (1, 3, 1, 1), (1, 3, 5, 76), (0, 3, 8, 8)])
+def test_starts_as_a_blend_at_any_size_and_each_samples_own_time(name, shape):
+    first, second, time = torch.rand(shape), torch.rand(shape), torch.rand(shape[0], 1, 1, 1)
+    made = models.create_model(name)(first, second, time)
+    torch.testing.assert_close(made, first.lerp(second, time), atol=1e-4, rtol=0)
+
+
+def test_correlation_equals_shifted_products():
+    first, second = torch.randn(2, 2, 5, 11, 19, dtype=torch.float64, requires_grad=True)
+    padded = F.pad(second, (4,) * 4)
+    want = torch.stack([(first * padded[..., y : y + 11, x : x + 19]).sum(1) for y in range(9) for x in range(9)], 1)
+    got, upstream = correlate(first, second), torch.randn_like(want)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (first, second), upstream) for each in (got, want)))

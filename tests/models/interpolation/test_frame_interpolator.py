@@ -74,6 +74,7 @@ def test_halving_meets_each_time_and_makes_no_frame_twice(official, times, calls
     ("name", "size", "tile"),
     [
         ("sepconv_lite", (481, 449), 128),
+        ("sepconv_base", (701, 40), 128),
         ("sepconv_plus", (16, 501), 100),
         ("sepconv_plus", (501, 16), 100),
         ("sepconv", (961, 16), 128),
@@ -87,7 +88,7 @@ def test_tiles_match_the_whole_frame(official, device, name, size, tile):
     seen = []
     interpolate.model.register_forward_pre_hook(lambda model, frames: seen.append(frames[0].numel()))
     interpolate.tile = tile
-    assert psnr(interpolate(first, second), whole) > (45 if name == "sepconv_lite" or device == "cuda" else 90)
+    assert psnr(interpolate(first, second), whole) > (90 if name in official and device == "cpu" else 45)
     assert len(seen) > 1 and max(seen) < first.numel()
 
 

@@ -3,14 +3,20 @@ import socket
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageDraw, ImageFont
+from torchvision.transforms.functional import pil_to_tensor
 from widekernel import models, ops
 from widekernel.models.interpolation.interpolators import INTERPOLATORS
-from widekernel.models.interpolation.motion import correlate
+
+
+@pytest.fixture(scope="module", params=["sepconv_lite", "sepconv_base"])
+def name(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def trained():
-    return models.create_model("sepconv_lite", pretrained=True).eval().requires_grad_(False)
+def trained(name):
+    return models.create_model(name, pretrained=True).eval().requires_grad_(False)
 
 
 def pan(height, width, step, time=0.5):
@@ -26,11 +32,19 @@ def psnr(made, truth):
     return -10 * (made - truth).square().mean().log10().item()
 
 
-def test_weights_are_bundled_and_small(monkeypatch):
+def test_weights_are_bundled_and_small(name, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", None)  # any download would fail
-    assert models.create_model("sepconv_lite", pretrained=True).filters.weight.abs().max() > 0
-    (file,) = INTERPOLATORS["sepconv_lite"].weights.values()
-    assert file.stat().st_size < 12e6 and (file.parent / "README.md").is_file()
+    for tag, file in INTERPOLATORS[name].weights.items():
+        assert models.create_model(f"{name}.{tag}", pretrained=True).filters.weight.abs().max() > 0
+        assert file.stat().st_size < 15e6 and f"{name}.{tag}" in (file.parent / "README.md").read_text()
+
+
+def test_a_still_caption_stays_whole_over_a_fast_pan(trained):
+    letters = Image.new("L", (256, 160))
+    ImageDraw.Draw(letters).text((20, 100), "It stays still", font=ImageFont.load_default(32), fill=255)
+    ink = pil_to_tensor(letters)[0] / 255
+    first, _, second = (0.8 * frame * (1 - ink) + ink for frame in pan(160, 256, 40))
+    assert 255 * (1 - trained(first, second)[..., ink == 1]).abs().mean() < 25
 
 
 @pytest.mark.parametrize(("step", "time"), [(4, 0.5), (24, 0.5), (60, 0.5), (24, 0.25), (40, 0.9)])
@@ -50,18 +64,14 @@ def test_coarse_motion_is_in_pixels(trained):
     torch.testing.assert_close(trained(first, second, motion=motion), trained(first, second))
 
 
-def test_a_still_frame_and_a_flat_colour_stay_as_they_are(trained):
+def test_a_still_frame_and_a_flat_colour_stay_as_they_are(name, trained):
     still, *_ = pan(96, 96, 0)
     assert psnr(trained(still, still), still) > 50
     flat = torch.tensor([0.1, 0.5, 1.0]).view(1, 3, 1, 1).expand(1, 3, 40, 40)
-    torch.testing.assert_close(trained(flat, flat), flat)
-
-
-def test_starts_as_a_blend_at_each_samples_own_time():
-    first, second = torch.rand(2, 3, 3, 21, 30)
-    time = torch.tensor([0.1, 0.5, 0.75])
-    made = models.create_model("sepconv_lite")(first, second, time)
-    torch.testing.assert_close(made, first.lerp(second, time.view(3, 1, 1, 1)), atol=1e-4, rtol=0)
+    if name == "sepconv_lite":  # its filters sum to one
+        torch.testing.assert_close(trained(flat, flat), flat)
+    else:  # its learned residual must not change a 10-bit level
+        assert (trained(flat, flat) - flat).abs().max() < 0.5 / 1023
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 1, 1), (2, 3, 16, 16), (1, 3, 179, 321), (1, 3, 5, 150), (0, 3, 8, 8)])
@@ -76,19 +86,13 @@ def test_refuses_a_wrong_time(trained, time):
         trained(*torch.rand(2, 1, 3, 8, 8), time)
 
 
-def test_correlation_equals_shifted_products():
-    first, second = torch.randn(2, 2, 5, 11, 19, dtype=torch.float64, requires_grad=True)
-    padded = F.pad(second, (4,) * 4)
-    want = torch.stack([(first * padded[..., y : y + 11, x : x + 19]).sum(1) for y in range(9) for x in range(9)], 1)
-    got, upstream = correlate(first, second), torch.randn_like(want)
-    torch.testing.assert_close(got, want)
-    torch.testing.assert_close(*(torch.autograd.grad(each, (first, second), upstream) for each in (got, want)))
-
-
 @pytest.mark.gpu
-def test_half_precision_weights_agree_with_the_cpu(trained):
-    first, _, second = pan(160, 256, 24)
-    half = models.create_model("sepconv_lite", pretrained=True, device="cuda", dtype=torch.float16)
-    with ops.use_backend("custom"):
-        made = half(first.cuda(), second.cuda())
-    assert made.dtype == torch.float32 and psnr(made.cpu(), trained(first, second)) > 55
+@pytest.mark.parametrize("backend", ["custom", "torch"])
+@pytest.mark.parametrize(("dtype", "decibels"), [(torch.float16, 55), (torch.float32, 60)])
+def test_a_gpu_agrees_with_the_cpu(name, trained, dtype, decibels, backend):
+    first, _, second = (frame.repeat(2, 1, 1, 1) for frame in pan(157, 250, 24))
+    on_gpu, time = models.create_model(name, pretrained=True, device="cuda", dtype=dtype), torch.tensor([0.5, 0.3])
+    with ops.use_backend(backend), ops.record_backends() as ran, torch.no_grad():
+        made = on_gpu(first.cuda(), second.cuda(), time)
+    assert ran == {backend} and made.dtype == torch.float32
+    assert psnr(made.cpu(), trained(first, second, time)) > decibels
