@@ -131,8 +131,9 @@ class SLaK(ConvNeXtLayout):
 def arguments_in(state_dict: Mapping[str, Tensor]) -> dict[str, Any]:
     """The strip lengths of a weight file. The authors released SLaK-T with several."""
     lengths: list[int] = []
-    while (strip := state_dict.get(f"stages.{len(lengths)}.0.large_kernel.LoRA1.conv.weight")) is not None:
-        lengths.append(max(strip.shape[2:], default=0))
+    while f"downsample_layers.{len(lengths)}.0.weight" in state_dict:
+        strip = state_dict.get(f"stages.{len(lengths)}.0.large_kernel.LoRA1.conv.weight")
+        lengths.append(STRIP_WIDTH if strip is None else max(strip.shape[2:], default=0))  # a stage may have no block
     return {"kernel_sizes": lengths} if lengths else {}
 
 

@@ -202,6 +202,15 @@ def test_gradient_checkpointing_recomputes_and_gives_the_same_gradients(model, i
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("family", ["replknet_nano", "slak_nano", "unireplknet_mini"])
+@pytest.mark.parametrize("depths", [(1, 0, 0, 1), (0, 1, 1, 0)])
+def test_weights_with_empty_stages_load(family, depths, images, tmp_path):
+    saved = models.create_model(family, depths=depths).eval()
+    torch.save(saved.state_dict(), tmp_path / "weights.pth")
+    loaded = models.create_model(family, depths=depths, checkpoint=tmp_path / "weights.pth").eval()
+    torch.testing.assert_close(loaded(images), saved(images))
+
+
 def test_impossible_shapes_are_refused(name):
     even_kernel = ("dw_kernel_size", 4) if name.startswith("flash") else ("kernel_sizes", (13, 12, 13, 13))
     for argument, value in (even_kernel, ("depths", (1,))):
