@@ -67,7 +67,8 @@ def _converted_class(layer: Any, mixins: dict[type, type]) -> Any:
     if original in mixins:
         return subclass(mixins[original], original)
     # PyTorch's own subclasses of Sequential are for quantisation, which looks them up by exact class.
-    if original.forward is nn.Sequential.forward and not original.__module__.startswith("torch.ao."):
+    is_sequential = issubclass(original, nn.Sequential) and original.forward is nn.Sequential.forward
+    if is_sequential and not original.__module__.startswith("torch.ao."):
         layers = list(layer)
         fuses = any(norms.is_norm_before_activation(layers, index) for index in range(len(layers)))
         return subclass(norms.FusedSequential, original) if fuses else None

@@ -56,14 +56,28 @@ def set_class(layer: nn.Module, new: type) -> None:
 
 
 def _reduce(self: Any, protocol: Any) -> Any:
-    if type(self).__reduce__ is not object.__reduce__:
-        return self.__reduce__()
     # Pickle cannot find a class that was made here by its name.
     mixins, original = [], type(self)
     while "_mixin" in vars(original):
         mixins.append(original._mixin)
         original = original._original
-    return _new, (original, *reversed(mixins)), self.__getstate__()
+    if mixins and original.__reduce_ex__ is not object.__reduce_ex__:
+        make, arguments, *state = original.__reduce_ex__(self, protocol)
+    elif original.__reduce__ is not object.__reduce__:
+        make, arguments, *state = self.__reduce__()
+    else:
+        return _new, (original, *reversed(mixins)), self.__getstate__()
+    call = [original if each is type(self) else each for each in (make, *arguments)]
+    return _remade, (mixins[::-1], *call), *state
+
+
+def _remade(mixins: list[type], make: Any, *arguments: Any) -> nn.Module:
+    """For a class that is pickled in a way of its own."""
+    layer = make(*arguments)
+    for mixin in mixins:
+        if not isinstance(layer, mixin):  # a constructor may call `accelerate`
+            set_class(layer, subclass(mixin, class_of(layer)))
+    return layer
 
 
 def _new(original: type, *mixins: type) -> nn.Module:

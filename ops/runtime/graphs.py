@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import backends, modes, subclassing, torch_internals
@@ -231,5 +231,15 @@ def replay_calls(model: nn.Module) -> None:
     """From now on, `model(...)` goes through its `Replayer`."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module  # the wrapper's own Python must run at every step
-    if not isinstance(model, Graphed):
-        subclassing.set_class(model, subclassing.subclass(Graphed, subclassing.class_of(model)))
+    if isinstance(model, Graphed):
+        return
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
+        reason = "a replay would miss changes to its TorchScript modules"  # whose state is in C++
+        warnings.warn(f"the model runs without a CUDA graph: {reason}", stacklevel=3)
+        return
+    original = subclassing.class_of(model)
+    if isinstance(model, fx.GraphModule):
+        # It has a class of its own, which must stay in front: each `recompile` writes `forward` and `__call__` there.
+        original.__bases__ = (subclassing.subclass(Graphed, original.__base__),)
+    else:
+        subclassing.set_class(model, subclassing.subclass(Graphed, original))

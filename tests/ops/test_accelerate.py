@@ -14,9 +14,11 @@ from timm.layers.grn import GlobalResponseNorm
 from torch import fx, nn
 from torch.nn.utils import parametrize
 from torchvision.models import mobilenetv3, resnet
+from torchvision.models.feature_extraction import create_feature_extractor
 from torchvision.ops import Conv2dNormActivation
 from widekernel import ops
 from widekernel.ops.norm import module
+from widekernel.ops.runtime import graphs
 
 LAYERS = {
     "BatchNorm2d": (lambda: nn.BatchNorm2d(8), "batch_norm"),
@@ -184,6 +186,60 @@ MAP = torch.randn(2, 8, 9, 9)
 def test_an_unusual_layer_keeps_its_result_and_its_layout(layer, x):
     want = layer(x)
     torch.testing.assert_close(ops.accelerate(copy.deepcopy(layer), graph=True)(x), want, check_stride=True)
+
+
+@pytest.fixture
+def replayable_calls(monkeypatch):
+    """The model of each call that comes to a `Replayer`."""
+    calls, call = [], graphs.Replayer.__call__
+
+    def noted(replayer, model, *arguments):
+        calls.append(model)
+        return call(replayer, model, *arguments)
+
+    monkeypatch.setattr(graphs.Replayer, "__call__", noted)
+    return calls
+
+
+@pytest.mark.parametrize(
+    "script", [torch.jit.script, lambda layer: torch.jit.trace(layer, MAP)], ids=["script", "trace"]
+)
+def test_torchscript_modules_stay_as_they_are_and_get_no_graph(script, replayable_calls):
+    model = nn.Sequential(script(nn.Conv2d(8, 8, 1)), depthwise())
+    want = model(MAP)
+    torch.testing.assert_close(ops.accelerate(model)(MAP), want)
+    assert type(model[1]) is ops.DepthwiseConv2d
+    for each in (model[0], model):
+        with pytest.warns(UserWarning, match="without a CUDA graph.*TorchScript"):
+            ops.accelerate(each, graph=True)
+    torch.testing.assert_close(model(MAP), want)
+    assert not replayable_calls
+
+
+@pytest.mark.parametrize(
+    "trace", [fx.symbolic_trace, lambda model: create_feature_extractor(model, ["2"])], ids=["fx", "extractor"]
+)
+def test_a_traced_model_can_change_its_mode_and_be_recompiled_and_copied(trace, replayable_calls):
+    plain = trace(nn.Sequential(depthwise(), nn.BatchNorm2d(8), nn.Dropout()))
+    ours = ops.accelerate(copy.deepcopy(plain), graph=True).eval()
+    want, copied = plain.eval()(MAP), copy.deepcopy(ours).eval()
+    ours.recompile()
+    for model in (ours, copied, ops.accelerate(ours, graph=True)):
+        torch.testing.assert_close(model(MAP), want)
+    assert replayable_calls == [ours, copied, ours]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.compile(nn.Sequential(depthwise()), backend="eager"), lambda: depthwise(timm.layers.Conv2dSame)],
+    ids=["compiled", "subclass of a convolution"],
+)
+def test_a_model_that_is_pickled_in_its_own_way_keeps_its_result_and_its_graph(make, replayable_calls):
+    model = make()
+    want = model(MAP)
+    loaded = pickle.loads(pickle.dumps(ops.accelerate(model, graph=True)))
+    torch.testing.assert_close(loaded(MAP), want)
+    assert type(loaded) is type(model) and replayable_calls == [loaded]
 
 
 def test_a_layer_that_is_made_dense_afterwards_runs_as_such():
