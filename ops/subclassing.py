@@ -57,7 +57,8 @@ def set_class(layer: nn.Module, new: type) -> None:
 
 def _reduce(self: Any, protocol: Any) -> Any:
     # Pickle cannot find a class that was made here by its name.
-    mixins, original = [], type(self)
+    mixins: list[type] = []
+    original: Any = type(self)
     while "_mixin" in vars(original):
         mixins.append(original._mixin)
         original = original._original
