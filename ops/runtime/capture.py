@@ -28,6 +28,17 @@ def is_under_way() -> bool:
     )
 
 
+def release_workspaces() -> None:
+    """Frees cuBLAS's workspaces of the current stream, so that the next capture allocates them in its own pool.
+
+    Anywhere else they may not last: to reset a graph frees those of its stream, though other graphs still use them
+    (pytorch/pytorch#193402). That is also the only way to free them for one stream.
+    """
+    with _capturing(None) as empty:
+        pass
+    empty.reset()
+
+
 class CaptureError(RuntimeError):
     """A replay could differ from the call. The message says why."""
 
@@ -161,6 +172,7 @@ class CapturedCall:
 
     def _capture(self, function: Callable[..., Any]) -> None:
         torch.cuda.synchronize()
+        release_workspaces()
         torch.cuda.empty_cache()
         reserved = torch.cuda.memory_reserved()
         with _capturing(self._pool) as self._forward:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...ops import torch_internals
+from ...ops.runtime.capture import release_workspaces
 
 
 class ReplayedStep:
@@ -20,6 +21,7 @@ class ReplayedStep:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._step = optimizer, optimizer.step
         self._key: object = None
+        self._state = optimizer.state  # loading a checkpoint replaces it
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -30,8 +32,9 @@ class ReplayedStep:
         if not weights:
             return loss
         settings = [{name: value for name, value in group.items() if name not in ("lr", "params")} for group in groups]
-        key = id(self._optimizer.state), settings, [weight.data_ptr() for weight in weights]
-        is_new, self._key = key != self._key, key
+        key = settings, [weight.data_ptr() for weight in weights]
+        is_new = key != self._key or self._state is not self._optimizer.state
+        self._key, self._state = key, self._optimizer.state
         if is_new:
             self.graph = None
             self._gradients = [torch.empty_like(weight) for weight in weights]
@@ -44,12 +47,19 @@ class ReplayedStep:
                 self._step()
             return loss
         if self.graph is None:
-            self.graph = torch.cuda.CUDAGraph()
-            # A loader's thread may pin memory meanwhile.
-            with self._on_own_tensors(weights), torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-                self._step()
+            self.graph = self._capture(weights)
         self.graph.replay()
         return loss
+
+    def _capture(self, weights: list[Tensor]) -> torch.cuda.CUDAGraph:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            release_workspaces()
+        # A loader's thread may pin memory meanwhile.
+        with self._on_own_tensors(weights), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            self._step()
+        return graph
 
     @contextmanager
     def _on_own_tensors(self, weights: list[Tensor]) -> Iterator[None]:

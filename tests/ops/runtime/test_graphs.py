@@ -247,6 +247,19 @@ def test_what_cannot_be_captured_runs_eagerly_after_one_warning(extra, warning):
     assert compare(plain) == 8
 
 
+@torch.no_grad()
+def test_a_graph_outlives_another_of_its_stream():
+    # A long sum into few outputs makes cuBLAS use its workspace.
+    left, right = (torch.randn(2**16, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    kept = capture.CapturedCall(lambda x: x.T @ right, left.clone())
+    capture.CapturedCall(lambda x: x.T @ x, left.clone(), beside=kept)
+    gc.collect()
+    torch.cuda.empty_cache()
+    bystanders = [torch.ones(2**23, device="cuda") for _ in range(8)]
+    assert relative_error(kept(left), left.double().T @ right.double()) < 0.01
+    assert all(each.eq(1).all() for each in bystanders)
+
+
 def test_a_compiled_model_is_replayed_too():
     def build():
         model = Net()
