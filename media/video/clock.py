@@ -14,11 +14,12 @@ import av
 from av.container import InputContainer
 from av.stream import Stream
 
-from .opening import main_video, open_input
+from .opening import main_video, open_input, packets_of
 
 _FORMATS = ("mpegts", "mpeg")
 _SECOND = 90_000  # both count in these ticks
 _AHEAD, _BACK = 10 * _SECOND, _SECOND // 10  # the largest steps that are no jump, as in ffmpeg
+_INTERLEAVED = 2 * _SECOND  # sound is stored nearer than this to the frames that it plays with
 
 
 @dataclass
@@ -54,14 +55,14 @@ def shifts(container: InputContainer) -> list[int]:
 def demux(container: InputContainer, streams: Sequence[Stream]) -> Iterator[av.Packet]:
     """`container.demux(streams)` from the file's start, with such a clock set to zero and its jumps closed."""
     if not (pieces := _pieces(container)):
-        yield from container.demux(streams)
+        yield from packets_of(container, streams)
         return
     main = main_video(container, Path(container.name))
     wanted = {stream.index for stream in streams}
     tracks = {index: _Track() for index in {main.index, *wanted}}
     video = tracks[main.index]
     video.shift = pieces[0].shift
-    for packet in container.demux([container.streams[index] for index in tracks]):
+    for packet in packets_of(container, [container.streams[index] for index in tracks]):
         assert packet.stream is not None
         track = tracks[packet.stream.index]
         if track is not video:
@@ -91,7 +92,8 @@ def _follow(track: _Track, packet: av.Packet, video: _Track, pieces: list[_Piece
         return
     index, now = video.piece, pieces[0].start if video.last is None else video.last
     distance = abs(time - now)
-    if index + 1 < len(pieces) and ((is_steady and track.piece >= index) or distance > _AHEAD):
+    is_far = distance > (_INTERLEAVED if packet.stream.type == "audio" and not is_steady else _AHEAD)
+    if index + 1 < len(pieces) and ((is_steady and track.piece >= index) or is_far):
         ahead = abs(time - pieces[index + 1].start)
         index, distance = (index + 1, ahead) if ahead < distance else (index, distance)
     track.piece, track.overlaps_until = index, track.end
@@ -122,7 +124,7 @@ def _find_pieces(name: str, version: tuple[int, int]) -> list[_Piece]:
     video = _Track()
     with open_input(Path(name)) as container:
         sound = [stream.start_time for stream in container.streams.audio if stream.start_time is not None]
-        for packet in container.demux(main_video(container, Path(name))):
+        for packet in packets_of(container, [main_video(container, Path(name))]):
             time = packet.dts if packet.pts is None else packet.pts
             before = video.last
             if (video.jumps_to(packet.dts) or not pieces) and time is not None:

@@ -13,7 +13,7 @@ from av.video.frame import PictureType
 from numpy.typing import NDArray
 
 from . import clock
-from .opening import main_video, open_input
+from .opening import main_video, open_input, packets_of
 from .planes import Planes
 from .probe import Packets, is_repeat
 
@@ -40,7 +40,7 @@ class StampIndex:
         """The frames from this keyframe on, or from an earlier one if decoding cannot start there."""
         for start in _with_fallbacks(self.keyframes, keyframe):
             with _opened(self.path, primed=start > 0) as (container, stream):
-                packets = self._packets_from(container, stream, start) if start else container.demux(stream)
+                packets = self._packets_from(container, stream, start) if start else packets_of(container, [stream])
                 frames = self._numbered(packets, start)
                 first = next(frames, None)
                 if first and (not start or (first[0] == start and is_entry_point(first[1]))):
@@ -53,7 +53,7 @@ class StampIndex:
         for mark in _with_fallbacks(self.keyframes, start)[:2]:
             with suppress(av.FFmpegError):
                 container.seek(int(self._stamps[mark]), stream=stream)
-                packets = container.demux(stream)
+                packets = packets_of(container, [stream])
                 for packet in packets:
                     if packet.is_keyframe and packet.pts is not None and packet.pts >= stamp:
                         if packet.pts == stamp:
@@ -118,7 +118,7 @@ class ContentIndex:
         """Ends early at a frame that is not the one which decoding from the file's start gave."""
         with _opened(self.path, primed=start > 0) as (container, stream):
             if not start:
-                yield from enumerate(islice(_frames(container.demux(stream)), len(self.times)))
+                yield from enumerate(islice(_frames(packets_of(container, [stream])), len(self.times)))
                 return
             position, time = self._places[start]
             try:
@@ -128,7 +128,9 @@ class ContentIndex:
                     container.seek(time, stream=stream)
             except av.FFmpegError:
                 return
-            frames = _frames(dropwhile(lambda packet: (packet.pos or position) < position, container.demux(stream)))
+            frames = _frames(
+                dropwhile(lambda packet: (packet.pos or position) < position, packets_of(container, [stream]))
+            )
             matching = (frame for frame in islice(frames, _MOST_LEADING) if _checksum(frame) == self._checksums[start])
             if (first := next(matching, None)) is None:
                 return
@@ -170,7 +172,7 @@ def _opened(path: Path, primed: bool) -> Iterator[tuple[InputContainer, av.Video
         stream = main_video(container, path)
         stream.codec_context.thread_count = 1  # callers work in parallel themselves
         if primed:  # the first packet names the encoder, whose quirks FFmpeg follows: packed B-frames, x264's 4:4:4
-            decode_packet(next(container.demux(stream)))
+            decode_packet(next(packets_of(container, [stream])))
             stream.codec_context.flush_buffers()
         yield container, stream
 

@@ -1,10 +1,13 @@
 """Opens a video file, with errors that name it."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import av
 from av.container import InputContainer
+from av.stream import Stream
 
 from ...errors import InputError
 
@@ -22,9 +25,17 @@ def open_input(path: Path) -> InputContainer:
         raise InputError(f"{path} is not a video, or is truncated or damaged: {error.strerror}") from error
 
 
+def packets_of(container: InputContainer, streams: Sequence[Stream]) -> Iterator[av.Packet]:
+    """If a track first appears midway, PyAV may fail to flush it, after it has flushed those that it knows."""
+    with suppress(IndexError):
+        yield from container.demux(streams)
+
+
 def main_video(container: InputContainer, path: Path) -> av.VideoStream:
+    """The first that is no cover. An animated AVIF has a still image before its frames."""
+    moves = any(stream.frames > 1 for stream in container.streams.video)
     for stream in container.streams.video:
-        if not stream.disposition & av.stream.Disposition.attached_pic:
+        if not stream.disposition & av.stream.Disposition.attached_pic and not (moves and stream.frames == 1):
             if stream.codec_context is None:
                 raise InputError(f"{path} is in a video codec that PyAV cannot decode")
             return stream

@@ -20,6 +20,7 @@ class SoundConverter:
         self._stretcher = None if stretch == 1 else _Stretcher(target.codec_context, stretch)
         self._setup: tuple[str, str, int] | None = None
         self._resampler: av.AudioResampler | None = None
+        self._last = -math.inf  # the latest packet's time
 
     def encode(self, frame: av.AudioFrame, unit: Fraction) -> Iterator[av.Packet]:
         """`unit` is that of the frame's `pts`."""
@@ -37,14 +38,21 @@ class SoundConverter:
     def finish(self) -> Iterator[av.Packet]:
         yield from self._resample(None)
         for frame in self._stretcher.stretched(None) if self._stretcher else ():
-            yield from self._target.encode(frame)
-        yield from self._target.encode(None)
+            yield from self._packets(frame)
+        yield from self._packets(None)
 
     def _resample(self, frame: av.AudioFrame | None) -> Iterator[av.Packet]:
         for resampled in self._resampler.resample(frame) if self._resampler else ():
             if resampled is not None:  # with nothing to convert, PyAV hands back the None
                 for part in self._stretcher.stretched(resampled) if self._stretcher else [resampled]:
-                    yield from self._target.encode(part)
+                    yield from self._packets(part)
+
+    def _packets(self, frame: av.AudioFrame | None) -> Iterator[av.Packet]:
+        """Frames that overlap, as where MPEG-PS stamps one too late, make the encoder's times fall back."""
+        packet: Any
+        for packet in self._target.encode(frame):
+            packet.pts = packet.dts = self._last = max(packet.pts, self._last + 1)
+            yield packet
 
 
 class _Stretcher:

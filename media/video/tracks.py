@@ -17,6 +17,7 @@ from . import clock
 from .formats import Container
 from .opening import main_video
 from .sound import SoundConverter
+from .sound_survey import Sound, is_fragment, survey
 
 # Tags that describe the old encoding and would be wrong for the new one.
 _STALE = re.compile(
@@ -106,9 +107,14 @@ class Tracks:
         if slowed and not self._placement.stretch_sound:
             self._notices.add(f"{label} is left out: slow motion has no sound, unless with --stretch-sound")
             return
+        sound = survey(Path(self._source.name), stream) if stream.type == "audio" and decoder else None
+        if stream.type == "audio" and decoder and sound is None:
+            self._notices.add(f"{label} is left out: it holds no sound")
+            return
         held = {"audio": container.audio, "subtitle": container.subtitles}.get(stream.type, ())
         # MP3 at such a rate is outside MP4's standard.
-        if slowed or (codec == "mp3" and container.muxer == "mp4" and decoder.sample_rate < 16_000):
+        is_odd_mp3 = sound and codec == "mp3" and container.muxer == "mp4" and sound.rate < 16_000
+        if sound and (slowed or is_odd_mp3 or not sound.can_be_copied):
             held = ()
         target: Any
         if codec in held or (stream.type == "attachment" and container.muxer == "matroska"):
@@ -116,8 +122,8 @@ class Tracks:
             # From FFmpeg 9 on, the padding includes what an edit list hides. `_read` has dropped that already.
             if stream.type == "audio" and getattr(decoder, "initial_padding", 0) > _LEAD_IN * decoder.sample_rate:
                 target.codec_context.initial_padding = 0
-        elif stream.type == "audio" and decoder:
-            target = self._add_audio_encoder(decoder)
+        elif sound:
+            target = self._add_audio_encoder(sound)
             self._sounds[stream.index] = SoundConverter(target, self._shown_at(self._start), self._stretch)
             self._converted.add(stream.index)
         elif stream.type == "subtitle" and decoder and decoder.codec.text_sub:
@@ -138,12 +144,12 @@ class Tracks:
         if stream.type != "attachment":
             self._targets[stream.index] = target
 
-    def _add_audio_encoder(self, decoder: av.AudioCodecContext) -> Stream:
-        name, channels = self._container.audio_encoder, decoder.layout.nb_channels
+    def _add_audio_encoder(self, sound: Sound) -> Stream:
+        name, channels = self._container.audio_encoder, sound.channels
         if channels not in _LAYOUTS:
             raise InputError(f"{self._source.name} has {channels} audio channels, too many to convert to {name}")
         rates = av.Codec(name, "w").audio_rates
-        rate = decoder.sample_rate if not rates or decoder.sample_rate in rates else 48000
+        rate = sound.rate if not rates or sound.rate in rates else 48000
         stream: Any = self._output.add_stream(name, rate, layout=_LAYOUTS[channels], time_base=Fraction(1, rate))
         if name == "flac":
             stream.codec_context.format = "s32"
@@ -162,6 +168,9 @@ class Tracks:
                 continue  # trimmed from an MP4 by its edit list, and Matroska would play it
             if packet.size:
                 if not self._trim(packet):
+                    continue
+                if is_fragment(packet):
+                    self._note_damage(packet)
                     continue
                 self._retime(packet)
             if index not in self._converted:
@@ -200,7 +209,9 @@ class Tracks:
             time = max(time, last + max(unit, _MILLISECOND))
         elif last is not None and time < end and self._targets[index].name == "mov_text":
             self._notices.add(f"subtitle track {index} has overlapping cues, which {self._container.muxer} cuts short")
-        packet.pts = packet.dts = round(time / unit)
+        # FFmpeg cannot time the packets of a track that it found no rate for. The converter counts their samples.
+        follows_on = index in self._sounds and packet.pts is None and not packet.duration
+        packet.pts = packet.dts = None if follows_on else round(time / unit)
         packet.duration = round((packet.duration or 0) * self._stretch)
         self._clocks[index] = shift, time, time + (packet.duration or 0) * unit
 
@@ -213,11 +224,14 @@ class Tracks:
     def _decoded(self, packet: Any) -> list[Any]:
         try:
             return packet.decode() if packet.stream.type == "audio" else [packet.stream.codec_context.decode2(packet)]
-        except av.InvalidDataError:
-            self._notices.add(
-                f"{packet.stream.type} track {packet.stream.index} has damaged packets, which are skipped"
-            )
+        except av.FFmpegError as error:  # AC-3's decoder has error codes of its own
+            if isinstance(error, MemoryError):
+                raise
+            self._note_damage(packet)
             return []
+
+    def _note_damage(self, packet: Any) -> None:
+        self._notices.add(f"{packet.stream.type} track {packet.stream.index} has damaged packets, which are skipped")
 
     def _convert_subtitle(self, packet: av.Packet, target: Any) -> Iterator[av.Packet]:
         for cue in self._decoded(packet):

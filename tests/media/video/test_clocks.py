@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from video_fixtures import FILM, beep_of, blend, make_video, pan, remux, sound, times_of
 from widekernel.media import interpolate_video
+from widekernel.media.video.opening import packets_of
 from widekernel.media.video.seeking import SeekingReader
 
 
@@ -79,3 +80,78 @@ def test_film_and_video_in_one_stream_each_keep_their_rate(tmp_path):
     steps = np.diff(np.array(times_of(tmp_path / "out.mp4"), float))
     assert steps[:30] == pytest.approx(float(1 / (2 * FILM)), abs=1e-4)
     assert steps[34:] == pytest.approx(float(Fraction(1001, 60000)), abs=1e-4)
+
+
+def piece(tmp_path, suffix, *extras, seconds=1):
+    """Five frames a second, on a clock that starts at one."""
+    codec = "libx264" if suffix == "ts" else "mpeg2video"
+    path, frames = tmp_path / f"piece.{suffix}", pan(5 * seconds)
+    return make_video(path, frames, rate=5, first=5, codec=codec, extras=extras).read_bytes()
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("ts", "aac"), ("vob", "ac3")])
+def test_sound_that_begins_later_than_ffmpeg_looks_is_kept_in_sync(tmp_path, suffix, codec):
+    source, output = tmp_path / f"in.{suffix}", tmp_path / "out.mp4"
+    source.write_bytes(piece(tmp_path, suffix, sound(codec, start=10, beep=10.5), seconds=10))
+    with av.open(str(source)) as container:
+        assert not container.streams.audio[0].codec_context.sample_rate
+    interpolate_video(source, output, blend, factor=1)
+    assert beep_of(output) == pytest.approx((9.5, 10), abs=0.05)
+
+
+def test_sound_that_only_the_second_recording_has_plays_with_it(tmp_path):
+    source = tmp_path / "in.vob"
+    source.write_bytes(piece(tmp_path, "vob", seconds=9) + piece(tmp_path, "vob", sound("ac3", start=1, beep=1.5)))
+    interpolate_video(source, tmp_path / "out.mp4", blend, factor=1)
+    assert beep_of(tmp_path / "out.mp4")[0] == pytest.approx(9.5, abs=0.05)
+
+
+def test_a_track_that_never_sounds_is_left_out(tmp_path):
+    content = piece(tmp_path, "ts", sound(start=1))
+    packets = (content[at : at + 188] for at in range(0, len(content), 188))
+    (tmp_path / "in.ts").write_bytes(b"".join(each for each in packets if (each[1] & 0x1F, each[2]) != (1, 1)))
+    [notice] = interpolate_video(tmp_path / "in.ts", tmp_path / "out.mp4", blend, factor=1).notices
+    assert "holds no sound" in notice
+
+
+def test_aac_whose_rate_and_channels_change_is_converted(tmp_path):
+    tracks = sound(start=1, beep=9), sound(start=1, beep=1.5, rate=32000, layout="stereo")
+    (tmp_path / "in.ts").write_bytes(b"".join(piece(tmp_path, "ts", track) for track in tracks))
+    interpolate_video(tmp_path / "in.ts", tmp_path / "out.mp4", blend, factor=1)
+    with av.open(str(tmp_path / "out.mp4")) as container:
+        assert {(frame.sample_rate, frame.layout.name) for frame in container.decode(audio=0)} == {(48000, "mono")}
+    assert beep_of(tmp_path / "out.mp4")[0] == pytest.approx(1.5, abs=0.05)
+
+
+@pytest.mark.parametrize(("codec", "spoilt", "output"), [("aac", 0, "mp4"), ("ac3", 4, "webm")])
+def test_a_sound_frame_with_a_broken_header_is_skipped(tmp_path, codec, spoilt, output):
+    content = bytearray(piece(tmp_path, "ts", sound(codec, start=1, beep=1.1)))
+    starts = [at for at in range(0, len(content), 188) if content[at + 1 : at + 3] == b"\x41\x01"]
+    header = content.index(b"\0\0\1", starts[len(starts) // 2] + 4)
+    frame = header + 9 + content[header + 8]  # after the header of its PES packet
+    content[frame + spoilt] = 0x20 if codec == "aac" else 0xFF
+    (tmp_path / "in.ts").write_bytes(content)
+    notices = interpolate_video(tmp_path / "in.ts", tmp_path / f"out.{output}", blend, factor=1).notices
+    assert any("audio track 1 has damaged packets" in notice for notice in notices)
+    assert beep_of(tmp_path / f"out.{output}") == pytest.approx((0.1, 1), abs=0.05)
+
+
+def test_sound_with_one_late_stamp_can_be_converted(tmp_path):
+    def jittering(container):
+        packets = sound("ac3")(container)
+        for packet in packets[5::5]:
+            packet.pts = packet.dts = packet.pts + packet.duration - 48
+        return packets
+
+    source = make_video(tmp_path / "in.mkv", pan(5), rate=5, extras=[jittering])
+    interpolate_video(source, tmp_path / "out.webm", blend, factor=1)
+    assert beep_of(tmp_path / "out.webm") == pytest.approx((0.5, 1), abs=0.05)
+
+
+def test_a_track_that_appears_midway_does_not_end_the_reading():
+    class Container:
+        def demux(self, streams):
+            yield "flush"
+            raise IndexError("list index out of range")  # as PyAV does, depending on memory that it never set
+
+    assert list(packets_of(Container(), [])) == ["flush"]
