@@ -61,28 +61,38 @@ class _Stretcher:
     def __init__(self, encoder: Any, stretch: Fraction) -> None:
         self._stretch, self._rate = stretch, encoder.rate
         self._next: int | None = None  # the time of the next sample out, in samples
+        self._end = 0  # of the sound so far, in samples out
+        # atempo places each window of sound by its start, so its middle comes early, and it loses the last one.
+        window = 2 ** math.ceil(math.log2(self._rate // 24))
         graph = self._graph = av.filter.Graph()
         form = {"format": encoder.format.name, "layout": encoder.layout.name}
         stages = max(1, math.ceil(math.log2(stretch)))  # each can at most halve the tempo
         graph.link_nodes(
             graph.add_abuffer(sample_rate=self._rate, time_base=Fraction(1, self._rate), **form),
-            graph.add("aresample", "async=1"),  # fills gaps with silence, since the next filter only counts samples
+            graph.add("aresample", "async=1"),  # fills gaps with silence, since atempo only counts samples
+            graph.add("adelay", f"{round(window / 2 * (1 - 1 / stretch))}S:all=1"),
+            graph.add("apad", f"pad_len={2 * window}"),
             *(graph.add("atempo", str(max(0.5, float(stretch) ** (-1 / stages)))) for _ in range(stages)),
             graph.add("aformat", sample_fmts=form["format"], channel_layouts=form["layout"]),
+            graph.add("asetnsamples", f"n={window // 8}:p=0"),  # so that the padding can be left out again
             graph.add("abuffersink"),
         ).configure()
 
     def stretched(self, frame: av.AudioFrame | None) -> Iterator[av.AudioFrame]:
         """None gives what is left."""
+        if frame is not None:
+            start = (frame.pts or 0) * (frame.time_base or 0) * self._rate
+            self._next = round(start * self._stretch) if self._next is None else self._next
+            self._end = round((start + frame.samples) * self._stretch)
         if self._next is None:
-            if frame is None:
-                return
-            self._next = round((frame.pts or 0) * (frame.time_base or 0) * self._stretch * self._rate)
+            return
         self._graph.push(frame)
         while True:
             try:
                 slow: Any = self._graph.pull()
             except (av.BlockingIOError, av.EOFError):
+                return
+            if frame is None and self._next >= self._end:
                 return
             slow.pts, slow.time_base = self._next, Fraction(1, self._rate)
             self._next += slow.samples

@@ -86,11 +86,18 @@ class VideoReader:
             self.notices.add(f"{self.path}: HDR10+ and Dolby Vision metadata is left out")
         if "A53_CC" in extras:
             self.notices.add(f"{self.path}: closed captions inside the video stream are left out")
-        if any(component.is_alpha for component in frame.format.components):
-            self.notices.add(f"{self.path}: transparency is left out")
+        self._note_transparency(frame)
         if frame.interlaced_frame:
             self.notices.add(f"{self.path} is interlaced and is read as whole frames; deinterlace it first")
         return Picture(frame.width, frame.height, colour, aspect, display_matrix(frame))
+
+    def _note_transparency(self, frame: av.VideoFrame) -> None:
+        if frame.format.name == "bgra":  # every GIF decodes to this, so the values decide
+            found = bool(frame.to_ndarray()[..., 3].min() < 255)
+        else:
+            found = any(component.is_alpha for component in frame.format.components)
+        if found:
+            self.notices.add(f"{self.path}: transparency is left out")
 
     def _keyframe_before(self, time: Fraction | None) -> int | None:
         """Its stamp, if decoding can begin there."""
@@ -181,4 +188,5 @@ class VideoReader:
                 f"{self.path} changes size from {self.picture.width}x{self.picture.height} "
                 f"to {frame.width}x{frame.height} at {float(time):.3f} s; split or scale it first"
             )
+        self._note_transparency(frame)
         return StoredFrame(Planes.of(frame), time, duration)
