@@ -20,7 +20,7 @@ from ..media.files.publishing import check_not_an_input, naming_failures
 from ..media.image.images import is_image
 from ..media.interpolation import batches, request
 from ..media.terminal import show
-from ..media.video.formats import CODECS, CONTAINERS
+from ..media.video.formats import CODECS, CONTAINERS, check_crf
 from .arguments import Parser, positive_count
 
 if TYPE_CHECKING:
@@ -99,6 +99,8 @@ def _one_video(options: argparse.Namespace) -> str:
 def _several_videos(options: argparse.Namespace, videos: list[Path]) -> str:
     """One that fails is named, and the others go on."""
     request.check_settings(**{name: getattr(options, name) for name in (*_TIMING_OPTIONS, "scale")})
+    if options.codec is not None:  # the default follows each video's depth
+        check_crf(options.codec, options.crf)
     plan = batches.plan_outputs(videos, options.output, options.codec, options.overwrite)
     interpolator, folder, failed = _interpolator(options), Path(options.output), 0
     with naming_failures(folder):

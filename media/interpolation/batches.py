@@ -10,25 +10,44 @@ from ..files.publishing import check_not_an_input, check_output
 from ..image.images import is_animated, is_image
 from ..video.formats import CONTAINERS
 
+_ANIMATIONS = ("GIF", "WEBP", "PNG", "AVIF")
+# Data sets do not use these, but discs, cameras and editors do.
+_MORE_SUFFIXES = (".vob", ".m2v", ".m2t", ".dv", ".asf", ".f4v", ".divx", ".3g2", ".h264", ".h265", ".hevc", ".apng")
+
 
 def videos_among(inputs: Sequence[str]) -> list[Path] | None:
     """The videos to convert one by one, or None if the inputs are a single video or the frames of one."""
-    if all(is_image(name) for name in inputs) and not all(map(is_animated, inputs)):
+    if all(is_image(name) for name in inputs) and any(map(_is_still, inputs)):
         return None
     found = [video for name in inputs for video in _videos_in(Path(name))]
     if len(inputs) == 1 and found == [Path(inputs[0])]:
         return None
-    if stills := [name for name in inputs if is_image(name) and os.path.isfile(name) and not is_animated(name)]:
+    if stills := [name for name in inputs if os.path.isfile(name) and _is_still(name)]:
         raise InputError(f"the inputs must be all images or all videos, and {stills[0]} is an image among videos")
     return found
 
 
 def _videos_in(path: Path) -> list[Path]:
-    """A folder with two or more still images is itself one video, whatever else it holds."""
+    """A folder with two or more still images is itself one video. Those named after a video are its thumbnails."""
     names = list_entries(path)[1] if path.is_dir() else []
-    videos = [name for name in names if is_video(name) and (not is_image(name) or is_animated(path / name))]
-    stills = [name for name in names if is_image(name) and name not in videos]
-    return [path / name for name in videos] if videos and len(stills) < 2 else [path]
+    stems = {Path(name).stem for name in names if is_video_only(name)}
+    videos, stills = [], 0
+    for name in names:
+        if _is_still(path / name):
+            if (stills := stills + (Path(name).stem not in stems)) == 2:
+                return [path]
+        elif is_image(name) or is_video_only(name):
+            videos.append(path / name)
+    return videos or [path]
+
+
+def is_video_only(name: str) -> bool:
+    """By its name. A GIF can be a frame too."""
+    return (is_video(name) or name.lower().endswith(_MORE_SUFFIXES)) and not is_image(name)
+
+
+def _is_still(path: str | Path) -> bool:
+    return is_image(str(path)) and not is_animated(path, _ANIMATIONS)
 
 
 def plan_outputs(videos: Sequence[Path], output: str, codec: str | None, overwrite: bool) -> dict[Path, Path]:

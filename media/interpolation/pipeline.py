@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 
 from ...errors import InputError
+from ..files.listing import list_entries
 from ..files.publishing import published
 from ..image.stills import deepest, write_still
 from ..limits import MAX_GIF_RATE, MAX_STILL_STEPS
@@ -22,6 +23,7 @@ from ..video.gif_writer import GifWriter
 from ..video.planes import Planes, StoredFrame
 from ..video.video_reader import VideoReader
 from ..video.video_writer import VideoWriter
+from .batches import is_video_only
 from .pairs import Pair, Pairing
 from .request import (
     Name,
@@ -92,8 +94,11 @@ def interpolate_video(
     choice: Choice = {"factor": factor, "fps": fps, "slow": slow}
     first, length = read_part(start, duration)
     is_pair = isinstance(reader, FolderReader) and len(reader.files) == 2
-    if isinstance(reader, FolderReader) and is_pair and not to_folder:
-        reader, retiming = _from_one_to_the_other(reader, choice, source_fps is not None, first, length)
+    is_folder = isinstance(reader, FolderReader) and isinstance(source, str | PathLike)
+    if is_folder and to_folder and any(map(is_video_only, list_entries(reader.path)[1])):
+        notices.add(f"{reader.path} is read as a folder of frames, and its videos are left out; name them as inputs")
+    if isinstance(reader, FolderReader) and is_pair and (not to_folder or (duration is not None and not is_folder)):
+        retiming = _from_one_to_the_other(reader, choice, source_fps is not None, first, length)
         clip = Excerpt(reader, None, None, read_scale(scale), notices)
     else:
         if isinstance(reader, FolderReader) and source_fps is None and (fps or start or duration or not to_folder):
@@ -127,7 +132,7 @@ def interpolate_video(
             stretch_sound=stretch_sound,
             excerpt=not clip.is_whole,
         )
-    always_morphs = is_pair and not (to_folder and isinstance(source, str | PathLike))
+    always_morphs = is_pair and not (to_folder and is_folder)
     pairing = Pairing(clip.timing.rate, detect_cuts and not always_morphs, animation)
     read, written, made, cuts = _convert(
         clip, pairing, retiming, between, writer, progress or (lambda done, total: None)
@@ -141,21 +146,24 @@ def interpolate_video(
 
 def _from_one_to_the_other(
     reader: FolderReader, choice: Choice, has_rate: bool, start: Fraction | None, duration: Fraction | None
-) -> tuple[FolderReader, Retiming]:
-    """Two images make a clip that ends as soon as it has shown the second."""
+) -> Retiming:
+    """Sets the reader's timing, so that two images make a clip that ends as soon as it has shown the second."""
     if start is not None or (has_rate and duration is not None):
         raise InputError("two images take either source_fps or duration for the time between them, and no start")
     if not has_rate:
-        reader = FolderReader(reader.files, 1 / (duration or _STILLS_SECONDS), reader.notices)
+        tick = duration or _STILLS_SECONDS
+        reader.timing = Timing(1 / tick, tick, Fraction(0), 2 * tick, 2)
         if choice["factor"] is None and choice["fps"] is None:
             choice = choice | {"fps": _STILLS_FPS}
-    settings: dict = {"bounded": True, "most_factor": MAX_STILL_STEPS, **choice}
+    settings: dict = {"bounded": True, "most_factor": math.inf, **choice}
     steps = Retiming(reader.timing, **settings).factor
+    if steps > MAX_STILL_STEPS:
+        raise InputError(f"the two images lie more than {MAX_STILL_STEPS} frames apart; lower duration, slow or fps")
     if steps < 1:
         raise InputError("the two images lie less than one output frame apart; give a higher fps or a longer duration")
     end = reader.timing.tick * (math.ceil(steps) + 1) / steps
     reader.timing = replace(reader.timing, end=end)
-    return reader, Retiming(reader.timing, **settings)
+    return Retiming(reader.timing, **settings)
 
 
 def _convert(

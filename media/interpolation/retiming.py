@@ -39,7 +39,7 @@ def read_choice(factor: Number | None, fps: Number | None, slow: Number | None) 
     return name, given[name], numbers[name]
 
 
-def _check_factor(name: str, value: Number, factor: Fraction, most: int = MAX_FACTOR) -> None:
+def _check_factor(name: str, value: Number, factor: Fraction, most: float = MAX_FACTOR) -> None:
     if factor > most:
         raise InputError(f"{name}={value} makes more than {most} frames for each source frame, the limit")
     if factor < 1 and name != "fps":
@@ -65,7 +65,7 @@ class Retiming:
         fps: Number | None = None,
         slow: Number | None = None,
         bounded: bool = False,
-        most_factor: int = MAX_FACTOR,
+        most_factor: float = MAX_FACTOR,
     ) -> None:
         name, value, number = read_choice(factor, fps, slow)
         self.source, self._bounded = source, bounded

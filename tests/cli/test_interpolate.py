@@ -253,7 +253,22 @@ def test_several_videos_go_to_a_folder_and_a_broken_one_stops_no_other(run, refu
     assert run("in/b.avi in/c.mkv -o out --overwrite").out.count("Wrote") == 2
 
 
+def test_a_folder_of_videos_may_hold_thumbnails_animations_and_discs(run, tmp_path):
+    (tmp_path / "in").mkdir()
+    first, second = map(Image.fromarray, pan(2))
+    make_video("in/a.mp4", pan(1))
+    make_video("in/b.vob", pan(2), codec="mpeg2video")
+    for name in ("a.jpg", "b.jpg", "folder.jpg"):
+        first.save(f"in/{name}")
+    first.save("in/c.webp", save_all=True, append_images=[second], duration=100)
+    run("in -o out/ --factor 1")
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["a.mp4", "b.mp4", "c.mp4"]
+    first.save("in/poster.jpg")
+    assert "its videos are left out" in run("in -o frames/ --factor 1").err
+
+
 REFUSALS = {
+    "in.mp4 wide.mkv -o out/ --codec ffv1 --crf 3": "ffv1 takes no crf",
     "in.mp4 -o in.mp4 --overwrite": "in.mp4 is the input",
     "in.mp4 -o wide.mkv": "wide.mkv exists",
     "in.mp4 -o missing/out.mp4": "there is no folder missing",

@@ -5,7 +5,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from PIL import Image, ImageSequence
+from PIL import Image, ImageSequence, features
 from video_fixtures import (
     beep_of,
     blend,
@@ -88,6 +88,24 @@ def test_stretched_sound_keeps_its_place_and_its_pitch(tmp_path, slow, suffix):
     assert np.abs(np.fft.rfft(samples)).argmax() * 48000 / len(samples) == pytest.approx(4000 / (2 * np.pi), rel=0.01)
 
 
+def test_much_stretched_sound_is_centred_on_its_time_and_lasts_to_the_end(tmp_path):
+    def burst(container):
+        stream = container.add_stream("flac", 48000, layout="mono")
+        index = np.arange(24000)
+        tone = (np.sin(index / 12) * (abs(index - 12000) < 2400) / 2).astype(np.float32)
+        frame = av.AudioFrame.from_ndarray(tone[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = 48000, 0
+        return stream.encode(frame) + stream.encode(None)
+
+    source = greys(tmp_path / "in.mkv", [20], rate=2, extras=[burst])
+    interpolate_video(source, tmp_path / "out.mkv", never, slow=16, stretch_sound=True)
+    with av.open(str(tmp_path / "out.mkv")) as container:
+        samples = np.abs(np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)]))
+    loud = np.flatnonzero(samples > samples.max() / 2) / 48000
+    assert (loud[0] + loud[-1]) / 2 == pytest.approx(4, abs=0.12)
+    assert len(samples) / 48000 == pytest.approx(8, abs=0.01)
+
+
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
 def test_an_excerpt_starts_at_zero_with_its_sound_cues_and_chapters(tmp_path, suffix, monkeypatch):
     extras = [
@@ -156,6 +174,29 @@ def test_two_images_make_a_clip_that_ends_on_the_second(stills, tmp_path, settin
     assert (summary.rate, summary.notices) == (rate, ())
 
 
+def test_two_images_with_a_duration_fill_a_folder_as_they_would_a_clip(stills, tmp_path):
+    assert not interpolate_video(stills, f"{tmp_path}/out/", blend, duration=0.5, fps=10).notices
+    assert [np.mean(Image.open(file)) for file in sorted((tmp_path / "out").iterdir())] == list(range(0, 251, 50))
+
+
+@pytest.mark.parametrize("alpha", [255, 0])
+def test_a_gif_gets_the_notice_only_if_a_frame_is_transparent(tmp_path, alpha):
+    first, last = (Image.new("RGBA", (32, 16), (level, 0, 0, 255)) for level in (20, 60))
+    for image in (first, last):
+        image.paste((0, 0, 0, alpha), (0, 0, 8, 8))
+    first.save(tmp_path / "in.gif", save_all=True, append_images=[last], duration=100, disposal=2)
+    notices = interpolate_video(tmp_path / "in.gif", tmp_path / "out.mkv", blend, **EXACT).notices
+    assert ["transparency" in notice for notice in notices] == [True] * (not alpha)
+
+
+@pytest.mark.skipif(not features.check("avif"), reason="needs a Pillow that writes AVIF")
+def test_an_animated_avif_is_read_from_its_frames_and_not_its_cover(tmp_path):
+    first, *rest = (Image.new("RGB", (32, 16), (level,) * 3) for level in (20, 60, 100))
+    first.save(tmp_path / "in.avif", save_all=True, append_images=rest, duration=100, quality=100)
+    interpolate_video(tmp_path / "in.avif", tmp_path / "out.mkv", blend, **EXACT)
+    assert [frame.mean() for frame in rgb_of(tmp_path / "out.mkv")] == pytest.approx([20, 40, 60, 80, 100, 100], abs=1)
+
+
 @pytest.mark.parametrize(("rate", "count", "delay"), [(10, 6, 50), (30, 5, 20)])
 def test_a_gif_is_upright_loops_and_is_slow_enough_for_browsers(tmp_path, rate, count, delay):
     frames = pan(3, 2)
@@ -196,6 +237,7 @@ def test_a_webms_alpha_gets_a_notice_and_its_tag_goes(tmp_path):
         ({"stretch_sound": True}, "give slow too"),
         ({"factor": 2, "slow": 2}, "not factor and slow"),
         ({"start": 1}, "two images take"),
+        ({"duration": 100_000}, "more than 10000 frames apart; lower duration"),
         ({"fps": 0.1}, "less than one output frame"),
     ],
 )
