@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from timm.models import get_arch_name
 from torch import Tensor
 
 from ... import models, ops
@@ -61,7 +62,8 @@ def _cell(kind: str, work: _Work, backends: Sequence[str]) -> Iterator[Cell]:
     for backend, measurement in measurements.items():
         with measurement.recording_failure():
             (_measure_model if kind == "model" else _measure_command)(work, backend, measurement)
-    dtype = "fp16" if work.model in ("sepconv_lite", "sepconv_base") and work.device.type == "cuda" else "fp32"
+    is_ours = get_arch_name(work.model) in ("sepconv_lite", "sepconv_base")
+    dtype = "fp16" if is_ours and work.device.type == "cuda" else "fp32"
     settings = {"mode": kind, "size": work.size, "dtype": dtype, "layout": "contiguous"}
     yield Cell(work.model, settings, measurements)
 
