@@ -65,7 +65,16 @@ class Objective(nn.Module):
         rng, hard = RandomTensors(frames.device), self.hard_cases
         with torch.autocast(footage.device.type, enabled=False):
             if generated:
-                made = generate(self.textures, generated, frames.shape[-1], rng, not any_time, large_steps=hard / 2)
+                made = generate(
+                    self.textures,
+                    generated,
+                    frames.shape[-1],
+                    rng,
+                    midpoints=not any_time,
+                    large_steps=hard / 2,
+                    cartoons=hard,
+                    line_art=_line_art(len(self.textures), hard),
+                )
                 made = add_thin_objects(made, hard, rng) if hard else made
                 frames, time = torch.cat((made.frames, frames)), torch.cat((made.time, time))
             if self.overlays is not None:
@@ -84,6 +93,10 @@ class Objective(nn.Module):
     def compile(self, *arguments: Any, **options: Any) -> None:
         """All but the generator, whose complex numbers the compiler has no code for."""
         self.loss = torch.compile(self.loss, *arguments, **options)  # type: ignore[method-assign]
+
+
+def _line_art(textures: int, hard_cases: float) -> int:
+    return round(textures * hard_cases / 2)
 
 
 def _pixel_loss(made: Tensor, truth: Tensor) -> Tensor:
@@ -146,7 +159,7 @@ class Interpolation(Task):
         if crops.triplets is None or self.config.data.extra_generated:
             rng = RandomTensors(self.device, torch.Generator(self.device).manual_seed(seed))
             textures = make_textures(crops.images, count, side, rng)
-            line_art = round(count * hard / 2)
+            line_art = _line_art(count, hard)
             textures[count - line_art :] = draw_line_art(line_art, side, random)
             # In place, since a graph holds their address.
             self._textures = self._textures.copy_(textures) if len(self._textures) else textures

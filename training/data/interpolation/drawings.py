@@ -14,15 +14,17 @@ _Colour = tuple[int, ...]
 
 
 def draw_line_art(count: int, side: int, random: Random) -> Tensor:
-    """(count, 3, side, side), 8-bit: flat colours with dark outlines, as in cartoons, slides and on screens."""
+    """(count, 3, side, side), 8-bit: flat colours, mostly with dark outlines, as in cartoons, slides and on screens."""
     textures, fine = torch.empty(count, 3, side, side, dtype=torch.uint8), side * _FINE
     for texture in textures:
-        palette = [_colour(random) for _ in range(random.randint(1, 6))]
+        palette = [_colour(random) for _ in range(random.randint(2, 6))]
         ink, width = tuple(random.randint(0, 60) for _ in range(3)), random.randint(2, 7)
         image = Image.new("RGB", (fine, fine), palette[0])
         draw = ImageDraw.Draw(image)
-        for _ in range(random.randint(10, 50)):
-            _shape(draw, fine, fine * random.uniform(0.03, 0.3), random.choice(palette), ink, width, random)
+        outlined = random.random() < 0.6
+        for _ in range(round(3 * 16 ** random.random())):  # 3 to 48
+            fill = random.choice(palette)
+            _shape(draw, fine, fine * random.uniform(0.03, 0.3), fill, ink if outlined else fill, width, random)
         for _ in range(random.choice((0, 0, 2, 8))):
             _text(draw, fine, ink, None, random)
         texture.copy_(pil_to_tensor(image.reduce(_FINE)))

@@ -47,11 +47,19 @@ class RandomTensors:
 
 
 def generate(
-    textures: Tensor, count: int, size: int, rng: RandomTensors, midpoints: bool = False, large_steps: float = 0.0
+    textures: Tensor,
+    count: int,
+    size: int,
+    rng: RandomTensors,
+    midpoints: bool = False,
+    large_steps: float = 0.0,
+    cartoons: float = 0.0,
+    line_art: int = 0,
 ) -> Samples:
     """`textures` is (M, 3, T, T), 8-bit. Positions below are complex numbers, with the frame spanning -1 to 1.
 
-    `large_steps` is the fraction of the samples that pan by about a quarter of the frame.
+    `large_steps` is the fraction of the samples that pan by about a quarter of the frame, and `cartoons` the
+    fraction whose layers all come from the last `line_art` textures.
     """
     side = textures.shape[-1]
     time = 0.5 + rng.uniform(-0.45, 0.45, count) * rng.bernoulli(0 if midpoints else 0.4, count)
@@ -62,9 +70,10 @@ def generate(
     places = places * view + _points(rng, 0.2, *shape)
     grid = _to_pixels(places, size).view(count * LAYERS, 3, 2, size, size).permute(0, 1, 3, 4, 2)
 
-    layers = torch.cat(
-        (_recolour(textures[rng.integers(len(textures), count * LAYERS)], rng), _shapes(count, side, rng)), 1
-    )
+    picks = rng.integers(len(textures), count, LAYERS)
+    if cartoons and line_art:
+        picks = torch.where(rng.bernoulli(cartoons, count, 1) > 0, -1 - picks % line_art, picks)
+    layers = torch.cat((_recolour(textures[picks.flatten()], rng), _shapes(count, side, rng)), 1)
     seen = F.grid_sample(layers, grid.flatten(1, 2), "bicubic", "reflection", align_corners=False)
     colours, depths = seen.view(count, LAYERS, 4, 3, size, size).transpose(2, 3).split(3, 3)
     cover = (depths + 0.5).clamp_(0, 1)

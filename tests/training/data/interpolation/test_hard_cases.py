@@ -36,3 +36,12 @@ def test_large_steps_over_line_art():
     textures = draw_line_art(4, 42, Random(0))
     usual, large = (generate(textures, 64, 32, rng(), large_steps=part).motion.norm(dim=1) for part in (0, 1))
     assert large.median() > 2 * usual.median() and textures.flatten(2).float().std(2).min() > 5
+
+
+def test_cartoons_take_every_layer_from_the_line_art():
+    textures = torch.tensor([255] * 6 + [0] * 2, dtype=torch.uint8).view(8, 1, 1, 1).expand(8, 3, 42, 42)
+    none, half, each = (
+        generate(textures, 64, 32, rng(), cartoons=part, line_art=2).frames.flatten(1).amax(1) < 0.3
+        for part in (0, 0.5, 1)
+    )
+    assert none.sum() < 12 and 22 < half.sum() < 48 and each.all()
