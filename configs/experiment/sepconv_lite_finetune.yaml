@@ -1,15 +1,14 @@
 # @package _global_
 # Makes sepconv_lite.v2 from v1, on the samples of sepconv_base. It needs a GPU, data.root and data.pictures.
 defaults:
-  - sepconv_base
+  - sepconv_base_finetune
   - _self_
 
 model:
   name: sepconv_lite.v1
-  pretrained: true
 optimizer:
-  lr: 5.0e-4
+  warmup_fraction: 0.02
   weight_decay: 0.05
 trainer:
-  max_epochs: 3
+  max_epochs: 2
   compile: false

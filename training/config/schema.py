@@ -113,6 +113,8 @@ class OptimizerConfig:
     auxiliary_weight: float = 0.4
     extra: dict[str, Any] = field(default_factory=dict)  # for the optimizer's constructor
     backbone_rate: float = 1.0
+    pixel_loss: str = "error"  # interpolators only, as is motion_weight
+    motion_weight: float = 0.04
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "optimizer.lr", "positive", self.lr)
@@ -128,6 +130,8 @@ class OptimizerConfig:
         require(self.momentum is None or 0 <= self.momentum < 1, "optimizer.momentum", "in [0, 1)", self.momentum)
         require(all(0 <= beta < 1 for beta in self.betas or ()), "optimizer.betas", "in [0, 1)", self.betas)
         require(0 <= self.auxiliary_weight < math.inf, "optimizer.auxiliary_weight", "0 or more", self.auxiliary_weight)
+        require(self.pixel_loss in ("error", "psnr"), "optimizer.pixel_loss", "error or psnr", self.pixel_loss)
+        require(0 <= self.motion_weight < math.inf, "optimizer.motion_weight", "0 or more", self.motion_weight)
 
 
 @dataclass

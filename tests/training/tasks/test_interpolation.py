@@ -10,6 +10,7 @@ from widekernel.training.data.interpolation.generated_motion import RandomTensor
 from widekernel.training.data.interpolation.textures import make_textures
 from widekernel.training.evaluate import evaluate
 from widekernel.training.tasks.interpolation import Objective, frame_scores
+from widekernel.training.tasks.interpolation_objective import psnr_loss
 from widekernel.training.train import train
 
 QUIET = ["trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
@@ -81,6 +82,24 @@ def test_psnr_is_of_each_frame_rounded_to_8_bits():
     assert scores["ssim"].tolist() == pytest.approx([1, 1, 22006.5 / 22106.5], abs=1e-3)
 
 
+def test_the_psnr_loss_counts_a_decibel_the_same_in_each_sample():
+    def loss(*levels):
+        return float(psnr_loss(torch.tensor(levels).view(-1, 1, 1, 1) / 255, torch.zeros(len(levels), 1, 1, 1)))
+
+    assert loss(0) == 0 and loss(1) == pytest.approx(0.02 * math.log(2))
+    assert loss(20, 200) - loss(10, 200) == pytest.approx(loss(20, 200) - loss(20, 100), rel=0.01)
+
+
+def test_the_losses_settings_reach_the_step(monkeypatch):
+    monkeypatch.setattr("widekernel.training.data.interpolation.samples._VALIDATION_SAMPLES", 2)
+    monkeypatch.setattr("widekernel.training.tasks.interpolation_objective._motion_loss", lambda *_: 100)
+    steps, loss = [], Objective.loss
+    monkeypatch.setattr(Objective, "loss", lambda self, *some: steps.append((self, loss(self, *some))) or steps[-1][1])
+    train([*SHORT, "data.samples_per_epoch=2", "optimizer.pixel_loss=psnr", "optimizer.motion_weight=3"])
+    ((objective, value),) = steps
+    assert objective.pixel_loss is psnr_loss and 300 < value < 300.3
+
+
 @pytest.mark.parametrize("name", ["sepconv_lite", "sepconv_base"])
 def test_a_few_steps_lower_the_loss(textures, name):
     torch.manual_seed(0)
@@ -146,6 +165,8 @@ def test_a_model_that_makes_only_midpoints_trains_too(textures):
     [
         ("data.image_size=50", "data.image_size must be a multiple of 32"),
         ("data.hard_cases=2", "data.hard_cases must be"),
+        ("optimizer.pixel_loss=l2", "optimizer.pixel_loss must be error or psnr"),
+        ("optimizer.motion_weight=-1", "optimizer.motion_weight must be 0 or more"),
         ("data.root=.", "reads no data.root"),
         ("data.pictures=.", "holds no images"),
         ("data.samples_per_epoch=null", "data.samples_per_epoch must be"),

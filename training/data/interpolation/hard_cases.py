@@ -1,4 +1,4 @@
-"""Adds to samples what interpolators most often get wrong: thin fast objects, and still graphics over motion.
+"""Adds to samples what interpolators most often get wrong: thin fast objects, still graphics, and camera shake.
 
 As in the generator, nothing waits for the device or branches on data.
 """
@@ -6,11 +6,13 @@ As in the generator, nothing waits for the device or branches on data.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .generated_motion import RandomTensors, Samples
 
 _THIN_OBJECTS = 2
+_SHAKE = 0.4  # over the pace of the pan, as measured in hand-held footage
 
 
 def add_thin_objects(samples: Samples, fraction: float, rng: RandomTensors) -> Samples:
@@ -50,6 +52,20 @@ def add_overlays(frames: Tensor, overlays: Tensor, fraction: float, rng: RandomT
     colour, alpha = (overlays[rng.integers(len(overlays), count), None] * (opacity / 255)).split(3, 2)
     grain = rng.log_uniform(0.001, 0.01, *each) * rng.bernoulli(0.5, *each)  # a codec does not keep it exactly
     return _to_8_bits(colour.addcmul(frames, 1 - alpha).addcmul_(rng.normal(1, *frames.shape), grain * alpha))
+
+
+def add_shake(frames: Tensor, fraction: float, rng: RandomTensors) -> Tensor:
+    """Films that fraction of the samples again with a hand-held camera, whose middle view lies off its path."""
+    count, size = len(frames), frames.shape[-1]
+    pace = rng.log_uniform(0.5, 3, count, 1, 1, 1) * rng.bernoulli(fraction, count, 1, 1, 1) * (2 / size)
+    # Affine maps: a shift, and a little zoom, roll and shear.
+    pan, shake = torch.cat((rng.normal(0.3, 2, count, 1, 2, 2), rng.normal(1, 2, count, 1, 2, 1)), -1) * pace
+    views = torch.eye(2, 3, device=rng.device) + torch.cat((-pan, _SHAKE * shake, pan), 1)
+    across, down, shift = views.view(-1, 1, 1, 2, 3).unbind(-1)
+    line = torch.linspace(1 / size - 1, 1 - 1 / size, size, device=rng.device)[:, None]
+    grid = across * line + down * line[:, None] + shift  # affine_grid's matrix product may round to TF32
+    moved = F.grid_sample(frames.flatten(0, 1), grid, "bicubic", "reflection", align_corners=False)
+    return _to_8_bits(moved).view_as(frames)
 
 
 def _to_8_bits(frames: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from widekernel.models.interpolation.motion import offsets_to_frames, warp
 from widekernel.training.data.interpolation.drawings import draw_line_art, draw_overlays
 from widekernel.training.data.interpolation.generated_motion import RandomTensors, Samples, generate
-from widekernel.training.data.interpolation.hard_cases import add_overlays, add_thin_objects
+from widekernel.training.data.interpolation.hard_cases import add_overlays, add_shake, add_thin_objects
 
 
 def rng():
@@ -30,6 +30,15 @@ def test_thin_objects_move_as_their_motion_says():
     on_object = motion.any(1, keepdim=True).repeat_interleave(2, 0) & ~outside
     errors = (ends - frames[:, 1].repeat_interleave(2, 0)).abs().mean(1, keepdim=True)[on_object]
     assert 0.005 < on_object.float().mean() < 0.15 and motion.abs().max() > 20 and errors.quantile(0.8) < 0.03
+
+
+def test_shake_moves_the_middle_frame_off_the_path_of_a_pan():
+    ramp = (torch.arange(32) * 8 / 255).expand(400, 3, 3, 32, 32).contiguous()
+    shaken = add_shake(ramp, 0.5, rng())
+    first, middle, second = ((shaken - ramp) * 255 / 8)[..., 12:20, 12:20].mean((2, 3, 4)).unbind(1)  # in pixels
+    assert 170 < (shaken - ramp).abs().flatten(1).amax(1).lt(1e-6).sum() < 230
+    assert (first + second).abs().max() < 0.15 and 0.8 < first.std() < 1.4
+    assert 0.3 < middle.std() / first.std() < 0.5
 
 
 def test_large_steps_over_line_art():
