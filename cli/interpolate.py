@@ -216,7 +216,7 @@ def _parser() -> Parser:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
-        help="sepconv_lite (the default), the larger sepconv_base, "
+        help="sepconv_base (the default on a CUDA GPU), the smaller sepconv_lite (the default elsewhere), "
         "or for non-commercial use sepconv, sepconv.lf or sepconv_plus",
     )
     add("--checkpoint", metavar="FILE", help="weights from a training run, or with --model the authors' file")

@@ -16,4 +16,4 @@ optimizer:
   pixel_loss: psnr
   motion_weight: 0.01
 trainer:
-  max_epochs: 18
+  max_epochs: 16

@@ -23,7 +23,7 @@ from .replay import Replay
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "sepconv_lite"
+DEFAULT_MODEL, DEFAULT_GPU_MODEL = "sepconv_lite", "sepconv_base"
 HALVINGS = 4  # by a model that makes only midpoints
 _MEMORY_FRACTION = 0.7  # of the free memory
 _BRIGHTEST = 4  # out-of-gamut video converts to RGB values of up to 2.2
@@ -37,7 +37,8 @@ class FrameInterpolator:
     device, and stays within [0, 1] unless they leave it.
 
     Args:
-        model: An interpolator's name. It defaults to the one that `checkpoint` names, and else to `sepconv_lite`.
+        model: An interpolator's name. It defaults to the one that `checkpoint` names, or `sepconv_lite` for a file that
+            names none. With no checkpoint, it is `sepconv_base` on a CUDA GPU and `sepconv_lite` elsewhere.
         checkpoint: A file of weights. Without one, the model's pretrained weights are used.
         device: Where the model runs. The default is a GPU if there is one.
         backend: For the operators. None follows `ops.use_backend`.
@@ -62,6 +63,8 @@ class FrameInterpolator:
         if tile is not None and (not isinstance(tile, int) or tile < 1):
             raise InputError(f"tile must be a positive number of pixels, not {tile!r}")
         self.device = usable_device(device)
+        if model is None and checkpoint is None and self.device.type == "cuda":
+            model = DEFAULT_GPU_MODEL
         self.name, network = _trained(model, checkpoint)
         self.model: Any = network.to(self.device).eval().requires_grad_(False)
         self.backend, self.tile = backend, tile

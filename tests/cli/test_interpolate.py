@@ -70,7 +70,8 @@ def test_film_doubles_with_true_middles_and_sound_in_sync(run, device):
     make_video("in.mp4", truth[::2], options={"crf": "0"}, extras=[sound(seconds=0.33, beep=0.2)])
     report = run("in.mp4 -o out.mp4 --crf 0", device=device).out
     assert "16 frames at 47.952 a second, from 8; new frames: 7, cuts: 0" in report
-    assert f"sepconv_lite on {device}; backends that ran: custom" in report
+    model = "sepconv_base" if str(device) == "cuda" else "sepconv_lite"
+    assert f"{model} on {device}; backends that ran: custom" in report
     assert times_of("out.mp4") == [index / (2 * FILM) for index in range(16)]
     assert beep_of("out.mp4") == pytest.approx(beep_of("in.mp4"), abs=0.002)
     for old, new in zip(decode("in.mp4"), decode("out.mp4")[::2], strict=True):

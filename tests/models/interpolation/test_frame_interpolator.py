@@ -41,6 +41,12 @@ def test_two_tensors(device):
     assert torch.equal(interpolate(first, second, 0), first) and torch.equal(interpolate(first, second, 1), second)
 
 
+def test_the_default_model_follows_the_device_unless_a_file_names_none(device, tmp_path):
+    assert models.FrameInterpolator(device=device).name == {"cpu": "sepconv_lite", "cuda": "sepconv_base"}[str(device)]
+    torch.save(models.create_model("sepconv_lite").state_dict(), tmp_path / "bare.pt")
+    assert models.FrameInterpolator(checkpoint=tmp_path / "bare.pt", device=device).name == "sepconv_lite"
+
+
 def test_a_batch_in_which_one_pair_is_identical(device):
     first, _, second = (frame.to(device).double() for frame in moving(33, 17))
     interpolate = models.FrameInterpolator(device=device)
