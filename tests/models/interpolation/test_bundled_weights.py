@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.functional import pil_to_tensor
 from widekernel import models, ops
 from widekernel.models.interpolation.interpolators import INTERPOLATORS
+from widekernel.models.interpolation.motion import Residual
 
 
 @pytest.fixture(scope="module", params=["sepconv_lite", "sepconv_base"])
@@ -54,6 +55,26 @@ def test_follows_a_pan_far_better_than_a_blend(trained, step, time):
         made = trained(first, second, time)
     assert ran == {"custom"}
     assert psnr(made, middle) > psnr(first.lerp(second, time), middle) + 10
+
+
+def test_a_flat_ball_that_overlaps_its_earlier_place_is_not_taken_for_a_caption(trained):
+    def draw(left):
+        image = Image.new("RGB", (576, 384), (90, 150, 230))
+        ImageDraw.Draw(image).ellipse([left, 110, left + 160, 270], (220, 40, 40))
+        ImageDraw.Draw(image).ellipse([left + 50, 118, left + 110, 262], (250, 240, 210))
+        return pil_to_tensor(image.reduce(3))[None] / 255
+
+    first, middle, second = (draw(left) for left in (150, 195, 240))
+    assert psnr(trained(first, second), middle) > 44
+
+
+def test_activations_stay_far_below_the_range_of_fp16(name):
+    model, largest = models.create_model(name, pretrained=True).eval().requires_grad_(False), []
+    for layer in model.modules():
+        if isinstance(layer, Residual | torch.nn.Conv2d):
+            layer.register_forward_hook(lambda layer, inputs, output: largest.append(output.abs().max()))
+    model(*4 * torch.rand(2, 1, 3, 96, 96, generator=torch.Generator().manual_seed(0)).round())
+    assert max(largest) < torch.finfo(torch.float16).max / 8
 
 
 def test_coarse_motion_is_in_pixels(trained):
