@@ -1,5 +1,5 @@
 # @package _global_
-# Makes sepconv_lite.v2 from v1, on the samples of sepconv_base. It needs a GPU, data.root and data.pictures.
+# Makes sepconv_lite.v2 from v1, by the recipe of sepconv_base_finetune. It needs a GPU, data.root and data.pictures.
 defaults:
   - sepconv_base_finetune
   - _self_

@@ -90,6 +90,16 @@ def test_the_psnr_loss_counts_a_decibel_the_same_in_each_sample():
     assert loss(20, 200) - loss(10, 200) == pytest.approx(loss(20, 200) - loss(20, 100), rel=0.01)
 
 
+@pytest.mark.parametrize(("hard_cases", "fraction"), [(0, 0), (0.2, 0.4), (0.8, 1)])
+def test_hard_cases_shake_twice_their_fraction_of_the_footage(textures, hard_cases, fraction):
+    torch.manual_seed(0)
+    objective = Objective(torch.nn.Identity(), textures, extra_generated=0, hard_cases=hard_cases)
+    objective.loss = lambda frames, time, motion: frames
+    still = textures[0, :, :32, :32].expand(400, 1, 3, 3, 32, 32)
+    moved = (objective(still) != still[:, 0] / 255).flatten(1).any(1)
+    assert moved.float().mean() == pytest.approx(fraction, abs=0.07)
+
+
 def test_the_losses_settings_reach_the_step(monkeypatch):
     monkeypatch.setattr("widekernel.training.data.interpolation.samples._VALIDATION_SAMPLES", 2)
     monkeypatch.setattr("widekernel.training.tasks.interpolation_objective._motion_loss", lambda *_: 100)
