@@ -145,7 +145,12 @@ def _film(frames: Tensor, time: Tensor, rng: RandomTensors) -> Tensor:
     exposure = 1 + moments * rng.normal(0.03, *each) * rng.bernoulli(0.3, *each)
     grain = rng.log_uniform(0.001, 0.015, *each) * rng.bernoulli(0.5, *each)
     noisy = (frames * exposure).addcmul_(rng.normal(1, *frames.shape), grain)
-    return noisy.clamp_(0, 1).mul_(255).round_().div_(255)
+    return to_8_bits(noisy)
+
+
+def to_8_bits(frames: Tensor) -> Tensor:
+    """Rounds in place, and keeps the range from 0 to 1."""
+    return frames.clamp_(0, 1).mul_(255).round_().div_(255)
 
 
 def _to_pixels(knots: Tensor, size: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .generated_motion import RandomTensors, Samples
+from .generated_motion import RandomTensors, Samples, to_8_bits
 
 _THIN_OBJECTS = 2
 _SHAKE = 0.4  # over the pace of the pan, as measured in hand-held footage
@@ -39,7 +39,7 @@ def add_thin_objects(samples: Samples, fraction: float, rng: RandomTensors) -> S
         frames = frames.lerp(colour, cover[:, :, None])
         own = torch.cat(torch.broadcast_tensors(right - spin * y[:, 1:2], down + spin * x[:, 1:2]), 1)
         motion = torch.where(cover[:, 1:2] > 0.5, own, motion)
-    return Samples(_to_8_bits(frames), time, motion)
+    return Samples(to_8_bits(frames), time, motion)
 
 
 def add_overlays(frames: Tensor, overlays: Tensor, fraction: float, rng: RandomTensors) -> Tensor:
@@ -51,7 +51,7 @@ def add_overlays(frames: Tensor, overlays: Tensor, fraction: float, rng: RandomT
     opacity = rng.uniform(0.4, 3, *each).clamp_(max=1) * rng.bernoulli(fraction, *each)
     colour, alpha = (overlays[rng.integers(len(overlays), count), None] * (opacity / 255)).split(3, 2)
     grain = rng.log_uniform(0.001, 0.01, *each) * rng.bernoulli(0.5, *each)  # a codec does not keep it exactly
-    return _to_8_bits(colour.addcmul(frames, 1 - alpha).addcmul_(rng.normal(1, *frames.shape), grain * alpha))
+    return to_8_bits(colour.addcmul(frames, 1 - alpha).addcmul_(rng.normal(1, *frames.shape), grain * alpha))
 
 
 def add_shake(frames: Tensor, fraction: float, rng: RandomTensors) -> Tensor:
@@ -65,8 +65,4 @@ def add_shake(frames: Tensor, fraction: float, rng: RandomTensors) -> Tensor:
     line = torch.linspace(1 / size - 1, 1 - 1 / size, size, device=rng.device)[:, None]
     grid = across * line + down * line[:, None] + shift  # affine_grid's matrix product may round to TF32
     moved = F.grid_sample(frames.flatten(0, 1), grid, "bicubic", "reflection", align_corners=False)
-    return _to_8_bits(moved).view_as(frames)
-
-
-def _to_8_bits(frames: Tensor) -> Tensor:
-    return frames.clamp_(0, 1).mul_(255).round_().div_(255)
+    return to_8_bits(moved).view_as(frames)
