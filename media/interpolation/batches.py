@@ -34,7 +34,9 @@ def _videos_in(path: Path) -> list[Path]:
     videos, stills = [], 0
     for name in names:
         if _is_still(path / name):
-            if (stills := stills + (Path(name).stem not in stems)) == 2:
+            if Path(name).stem not in stems:
+                stills += 1
+            if stills == 2:  # without opening the rest of what may be many frames
                 return [path]
         elif is_image(name) or is_video_only(name):
             videos.append(path / name)
