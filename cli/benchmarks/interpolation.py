@@ -98,7 +98,7 @@ def _measure_command(work: _Work, backend: str, measurement: Measurement) -> Non
     count, tick = GPU_CLIP_FRAMES if work.device.type == "cuda" else CPU_CLIP_FRAMES, Fraction(1, 30)
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "in.mp4"), Path(folder, "out.mp4")
-        with VideoWriter(source, Picture(*work.size), Timing(1 / tick, tick, Fraction(0), count * tick, count)) as clip:
+        with VideoWriter(source, Picture(*work.size), Timing.even(1 / tick, count)) as clip:
             for index, pixels in enumerate(_footage(work, count)):
                 clip.write(Frame(pixels, index * tick, tick))
         flags = ["--model", work.model, "--device", str(work.device), "--backend", backend, "--quiet"]

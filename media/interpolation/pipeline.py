@@ -151,8 +151,7 @@ def _from_one_to_the_other(
     if start is not None or (has_rate and duration is not None):
         raise InputError("two images take either source_fps or duration for the time between them, and no start")
     if not has_rate:
-        tick = duration or _STILLS_SECONDS
-        reader.timing = Timing(1 / tick, tick, Fraction(0), 2 * tick, 2)
+        reader.timing = Timing.even(1 / (duration or _STILLS_SECONDS), 2)
         if choice["factor"] is None and choice["fps"] is None:
             choice = choice | {"fps": _STILLS_FPS}
     settings: dict = {"bounded": True, "most_factor": math.inf, **choice}

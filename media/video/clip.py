@@ -34,6 +34,10 @@ class Timing:
     end: Fraction
     frames: int
 
+    @classmethod
+    def even(cls, rate: Fraction, frames: int, start: Fraction = Fraction(0)) -> "Timing":
+        return cls(rate, 1 / rate, start, start + frames / rate, frames)
+
 
 @dataclass(frozen=True)
 class Colour:

@@ -46,7 +46,7 @@ class FolderReader:
             self.notices.add(f"{still.reduced}: only 8 of its 16 bits can be read; save it as PNG to keep them")
         self.profile = still.profile
         self.picture = Picture(still.width, still.height, Colour(depth=still.depth))
-        self.timing = Timing(rate, 1 / rate, Fraction(0), len(self.files) / rate, len(self.files))
+        self.timing = Timing.even(rate, len(self.files))
 
     def __iter__(self) -> Generator[Frame, None, None]:
         for frame in self.stored():

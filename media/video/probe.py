@@ -118,7 +118,7 @@ def read_packets(path: Path) -> Packets:
         stamps, evened = np.sort(np.asarray(shown, np.int64)), None
         if len(stamps) < frames:  # a bare bitstream
             start = min(shown, default=0) * tick
-            timing = Timing(rate, 1 / rate, start, start + frames / rate, frames)
+            timing = Timing.even(rate, frames, start)
         elif (evened := without_pulldown(stamps, tick, codec)) is not None:
             timing = _film_timing(evened, last_length, tick, rate)
         else:
@@ -146,7 +146,7 @@ def _is_hidden_vp8(packet: av.Packet) -> bool:
 def _film_timing(evened: NDArray[np.int64], last_length: int, tick: Fraction, rate: Fraction) -> Timing:
     start, frames, period = int(evened[0]) * tick, len(evened), float(1 / (FILM_RATE * tick))
     if np.abs(evened - evened[0] - np.arange(frames) * period).max() * tick < FIELD:
-        return Timing(FILM_RATE, 1 / FILM_RATE, start, start + frames / FILM_RATE, frames)
+        return Timing.even(FILM_RATE, frames, start)
     mostly_film = abs(np.median(np.diff(evened)) / period - 1) < 0.05
     end = int(evened[-1]) * tick + (last_length * tick or 1 / rate)
     return Timing(FILM_RATE if mostly_film else rate, tick, start, end, frames)
@@ -167,7 +167,7 @@ def _timing(stamps: np.ndarray, last_length: int, tick: Fraction, rate: Fraction
         if even and np.abs(stamps - stamps[0] - np.arange(frames) * float(1 / (even * tick))).max() < 0.999:
             held = last_length * tick > 1 / even + tick
             if not held:
-                return Timing(even, 1 / even, start, start + frames / even, frames)
+                return Timing.even(even, frames, start)
     usual = int(np.median(np.diff(stamps))) * tick if frames > 1 else 0
     if rate * usual > 2:  # FFmpeg guessed the rate of the clock, not of the frames
         rate = 1 / Fraction(usual)

@@ -33,7 +33,7 @@ class WebpReader:
         end, count = self._times[-1], len(lengths)
         if max(lengths) - min(lengths) <= 1:  # an even rate, rounded to milliseconds
             self._times = [end * index / count for index in range(count + 1)]
-            self.timing = Timing(count / end, end / count, Fraction(0), end, count)
+            self.timing = Timing.even(count / end, count)
         else:
             self.timing = Timing(Fraction(1000, sorted(lengths)[count // 2]), _MILLISECOND, Fraction(0), end, count)
 
